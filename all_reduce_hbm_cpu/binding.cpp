@@ -1,0 +1,331 @@
+// The `_core` module: one Engine per segment, on CPython's stable ABI. It trusts its one caller,
+// routes/shm, with raw pointers. `_core.pyi` describes the methods.
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030a0000
+#include <Python.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <new>
+
+#include "algorithms.h"
+
+namespace arh {
+namespace {
+
+// Raise it with any change to the segment's layout, the steps of an algorithm or a fingerprint.
+constexpr long kProtocol = 1;
+
+constexpr size_t kThreadedBytes = 256 << 10;
+constexpr size_t kHugePage = 2 << 20;
+
+enum class Kind : uint64_t { announce, all_reduce, all_gather, reduce_scatter, all_to_all, broadcast };
+
+// A call without its pointers, as routes/shm/plans.py packs it.
+struct Plan {
+  Fingerprint fingerprint;
+  Kind kind;
+  Type type;
+  Op op;
+  Block block;
+  uint64_t root;
+  uint64_t fresh_bytes;  // the output's size if it was allocated for this call, else 0
+};
+
+struct Engine {
+  PyObject base;
+  PyObject* segment;  // keeps the mapping and the descriptor alive
+  PyObject* count_threads;
+  int descriptor;
+  bool busy;               // guarded by the GIL
+  PyThreadState* sleeper;  // the calling thread, while it has released the GIL
+  Channel channel;
+  Collectives collectives;
+};
+
+Engine& engine_of(void* self) { return *static_cast<Engine*>(self); }
+
+// Each rank holds a POSIX lock on the byte of the segment at its rank. The kernel drops it when
+// the process ends, and unlike a socket or a pipe it is not inherited by a forked child.
+bool alive(void* self, size_t rank) {
+  struct flock lock = {};
+  lock.l_type = F_WRLCK;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = static_cast<off_t>(rank);
+  lock.l_len = 1;
+  return fcntl(engine_of(self).descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
+
+bool interrupted(void* self) {
+  Engine& engine = engine_of(self);
+  PyEval_RestoreThread(engine.sleeper);
+  const bool raised = PyErr_CheckSignals() != 0;
+  engine.sleeper = PyEval_SaveThread();
+  return raised;
+}
+
+// Page faults on a new output cost several times the collective, unless its pages are huge.
+void prefer_huge_pages(char* start, size_t bytes) {
+  if (bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+// Runs `body` without the GIL. Returns whether it succeeded, or null if a signal handler raised.
+template <class Body>
+PyObject* without_gil(Engine& engine, size_t bytes, const Body& body) {
+  if (PyErr_Occurred()) return nullptr;  // An argument did not convert.
+  unsigned threads = 1;
+  if (bytes >= kThreadedBytes && engine.collectives.workers.parallel) {
+    PyObject* count = PyObject_CallNoArgs(engine.count_threads);
+    if (!count) return nullptr;
+    threads = static_cast<unsigned>(PyLong_AsUnsignedLongMask(count));
+    Py_DECREF(count);
+  }
+  if (engine.busy) {
+    PyErr_SetString(PyExc_RuntimeError,
+                    "a collective was called while this thread is inside another on the same "
+                    "group, as from a signal handler; call it after the first has returned");
+    return nullptr;
+  }
+  engine.busy = true;
+  engine.collectives.workers.threads = threads;
+  engine.sleeper = PyEval_SaveThread();
+  const bool succeeded = body();
+  PyEval_RestoreThread(engine.sleeper);
+  engine.busy = false;
+  return PyErr_Occurred() ? nullptr : PyBool_FromLong(succeeded);
+}
+
+// Copies a bytes object of exactly `bytes` into `to`.
+bool unpack(PyObject* packed, void* to, size_t bytes) {
+  char* from;
+  Py_ssize_t length;
+  if (PyBytes_AsStringAndSize(packed, &from, &length) != 0) return false;
+  if (static_cast<size_t>(length) != bytes) {
+    PyErr_SetString(PyExc_ValueError, "the native core does not match this package; rebuild it");
+    return false;
+  }
+  std::memcpy(to, from, bytes);
+  return true;
+}
+
+char* pointer(unsigned long long address) { return reinterpret_cast<char*>(address); }
+
+bool execute(Engine& engine, const Plan& plan, const char* in, char* out) {
+  if (!engine.channel.begin(plan.fingerprint)) return false;
+  prefer_huge_pages(out, plan.fresh_bytes);
+  Collectives& run = engine.collectives;
+  const size_t bytes = plan.block.bytes();
+  switch (plan.kind) {
+    case Kind::all_reduce: return run.all_reduce(in, out, bytes, plan.type, plan.op);
+    case Kind::all_gather: return run.all_gather(in, out, plan.block);
+    case Kind::reduce_scatter: return run.reduce_scatter(in, out, plan.block, plan.type, plan.op);
+    case Kind::broadcast: return run.broadcast(in, out, bytes, plan.root);
+    case Kind::all_to_all: {
+      Span spans[kMaxRanks];
+      for (size_t rank = 0; rank < engine.channel.size(); ++rank) spans[rank] = {rank * bytes, bytes};
+      return run.all_to_all(in, out, spans, spans, bytes);
+    }
+    default: return engine.channel.exchange();
+  }
+}
+
+PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "run() takes 3 arguments");
+  Plan plan;
+  if (!unpack(args[0], &plan, sizeof plan)) return nullptr;
+  const auto* in = static_cast<const char*>(PyLong_AsVoidPtr(args[1]));
+  auto* out = static_cast<char*>(PyLong_AsVoidPtr(args[2]));
+  Engine& engine = engine_of(self);
+  return without_gil(engine, plan.block.bytes(), [&] { return execute(engine, plan, in, out); });
+}
+
+PyObject* run_uneven(PyObject* self, PyObject* args) {
+  Engine& engine = engine_of(self);
+  PyObject *packed_plan, *packed_spans;
+  unsigned long long in, out;
+  Plan plan;
+  Span spans[2 * kMaxRanks];
+  const size_t size = engine.channel.size();
+  if (!PyArg_ParseTuple(args, "OKKO", &packed_plan, &in, &out, &packed_spans) ||
+      !unpack(packed_plan, &plan, sizeof plan) ||
+      !unpack(packed_spans, spans, 2 * size * sizeof(Span)))
+    return nullptr;
+  return without_gil(engine, spans[size - 1].offset + spans[size - 1].bytes, [&] {
+    return engine.channel.begin(plan.fingerprint) &&
+           engine.collectives.all_to_all_uneven(pointer(in), pointer(out), spans, spans + size);
+  });
+}
+
+PyObject* run_norm(PyObject* self, PyObject* args) {
+  PyObject* packed_plan;
+  unsigned long long in, hidden, residual, weight, normed;
+  unsigned weight_type;
+  float eps;
+  Plan plan;
+  if (!PyArg_ParseTuple(args, "OKKKKKIf", &packed_plan, &in, &hidden, &residual, &weight, &normed,
+                        &weight_type, &eps) ||
+      !unpack(packed_plan, &plan, sizeof plan))
+    return nullptr;
+  const Norm norm = {plan.type, static_cast<Type>(weight_type),
+                     plan.block.row_bytes / size_of(plan.type), eps,
+                     pointer(hidden), pointer(residual), pointer(weight), pointer(normed)};
+  Engine& engine = engine_of(self);
+  return without_gil(engine, plan.block.bytes(), [&] {
+    prefer_huge_pages(norm.hidden, plan.fresh_bytes);
+    prefer_huge_pages(norm.normed, plan.fresh_bytes);
+    return engine.channel.begin(plan.fingerprint) &&
+           engine.collectives.all_reduce(pointer(in), norm.hidden, plan.block.bytes(), plan.type,
+                                         Op::sum, &norm);
+  });
+}
+
+PyObject* reduce_rows(PyObject* self, PyObject* args) {
+  unsigned long long first, rank_stride, in_stride, out, out_stride, rows, row_bytes;
+  unsigned type, op;
+  if (!PyArg_ParseTuple(args, "KKKKKKKII", &first, &rank_stride, &in_stride, &out, &out_stride,
+                        &rows, &row_bytes, &type, &op))
+    return nullptr;
+  Engine& engine = engine_of(self);
+  return without_gil(engine, rows * row_bytes, [&] {
+    engine.collectives.reduce_rows(pointer(first), rank_stride, in_stride, pointer(out), out_stride,
+                                   {rows, row_bytes}, static_cast<Type>(type), static_cast<Op>(op));
+    return true;
+  });
+}
+
+PyObject* post(PyObject* self, PyObject*) {
+  engine_of(self).channel.post();
+  Py_RETURN_NONE;
+}
+
+PyObject* wait(PyObject* self, PyObject*) {
+  Engine& engine = engine_of(self);
+  return without_gil(engine, 0, [&] { return engine.channel.wait(); });
+}
+
+PyObject* abandon(PyObject* self, PyObject*) {
+  engine_of(self).channel.abandon();
+  Py_RETURN_NONE;
+}
+
+PyObject* failure(PyObject* self, PyObject*) {
+  const Channel& channel = engine_of(self).channel;
+  const Failure& failure = channel.failure();
+  const auto size = static_cast<Py_ssize_t>(channel.size());
+  Fingerprint fingerprints[kMaxRanks];
+  for (size_t rank = 0; rank < channel.size(); ++rank)
+    fingerprints[rank] = channel.fingerprint_of(rank);
+  return Py_BuildValue("inKy#y#y#", static_cast<int>(failure.fault),
+                       static_cast<Py_ssize_t>(failure.reporter),
+                       static_cast<unsigned long long>(channel.calls()), failure.blamed, size,
+                       fingerprints, size * static_cast<Py_ssize_t>(sizeof(Fingerprint)),
+                       &engine_of(self).collectives.dispute, Py_ssize_t{sizeof(Dispute)});
+}
+
+PyObject* traffic(PyObject* self, PyObject*) {
+  const Engine& engine = engine_of(self);
+  const unsigned long long steps = engine.channel.steps();
+  const unsigned long long written = engine.collectives.traffic.written;
+  const unsigned long long read = engine.collectives.traffic.read;
+  return Py_BuildValue("KKK", steps, written, read);
+}
+
+const Kernels* kernels_named(const char* name) {
+  for (size_t index = 0; const Kernels* kernels = supported_kernels(index); ++index)
+    if (std::strcmp(kernels->name, name) == 0) return kernels;
+  return nullptr;
+}
+
+PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"segment", "address", "descriptor", "rank", "size", "slot_bytes",
+                                "chunk_bytes", "one_shot_bytes", "timeout", "crowded", "isa",
+                                "parallel", "count_threads", nullptr};
+  PyObject *segment, *count_threads;
+  int descriptor, crowded;
+  unsigned long address, rank, size, slot_bytes, chunk_bytes, one_shot_bytes, parallel;
+  double timeout;
+  const char* isa;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "OkikkkkkdpskO", const_cast<char**>(names),
+                                   &segment, &address, &descriptor, &rank, &size, &slot_bytes,
+                                   &chunk_bytes, &one_shot_bytes, &timeout, &crowded, &isa,
+                                   &parallel, &count_threads))
+    return nullptr;
+  const Kernels* kernels = kernels_named(isa);
+  if (!kernels || size < 2 || size > kMaxRanks || rank >= size || slot_bytes % kCacheLine != 0 ||
+      chunk_bytes < size * kCacheLine || chunk_bytes > slot_bytes)
+    return PyErr_Format(PyExc_ValueError, "no engine fits these sizes and '%s'", isa);
+  PyObject* self = PyType_GenericAlloc(type, 0);
+  if (!self) return nullptr;
+  Engine& engine = engine_of(self);
+  engine.segment = Py_NewRef(segment);
+  engine.count_threads = Py_NewRef(count_threads);
+  engine.descriptor = descriptor;
+  new (&engine.channel) Channel(pointer(address),
+                                {rank, size, slot_bytes, timeout, crowded != 0},
+                                {self, alive, interrupted});
+  new (&engine.collectives) Collectives(engine.channel, *kernels, {chunk_bytes, one_shot_bytes});
+  engine.collectives.workers.parallel = reinterpret_cast<Workers::Parallel>(parallel);
+  return self;
+}
+
+void free_engine(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  Py_DECREF(engine_of(self).segment);
+  Py_DECREF(engine_of(self).count_threads);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyObject* header_bytes(PyObject*, PyObject* size) {
+  const size_t ranks = PyLong_AsSize_t(size);
+  return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(Channel::header_bytes(ranks));
+}
+
+PyObject* isa(PyObject*, PyObject* index) {
+  const Kernels* kernels = supported_kernels(PyLong_AsSize_t(index));
+  return PyErr_Occurred() ? nullptr : Py_BuildValue("z", kernels ? kernels->name : nullptr);
+}
+
+PyMethodDef engine_methods[] = {
+    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL, nullptr},
+    {"run_uneven", run_uneven, METH_VARARGS, nullptr},
+    {"run_norm", run_norm, METH_VARARGS, nullptr},
+    {"reduce_rows", reduce_rows, METH_VARARGS, nullptr},
+    {"post", post, METH_NOARGS, nullptr},
+    {"wait", wait, METH_NOARGS, nullptr},
+    {"abandon", abandon, METH_NOARGS, nullptr},
+    {"failure", failure, METH_NOARGS, nullptr},
+    {"traffic", traffic, METH_NOARGS, nullptr},
+    {}};
+
+PyType_Slot engine_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_engine)},
+                              {Py_tp_dealloc, reinterpret_cast<void*>(free_engine)},
+                              {Py_tp_methods, engine_methods},
+                              {}};
+
+PyType_Spec engine_spec = {"_core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT, engine_slots};
+
+int fill_module(PyObject* module) {
+  PyObject* engine_type = PyType_FromSpec(&engine_spec);
+  const bool failed = PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
+                      PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||
+                      PyModule_AddIntConstant(module, "MAX_RANKS", kMaxRanks) != 0;
+  Py_XDECREF(engine_type);
+  return failed ? -1 : 0;
+}
+
+PyMethodDef module_methods[] = {
+    {"header_bytes", header_bytes, METH_O, nullptr}, {"isa", isa, METH_O, nullptr}, {}};
+
+PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
+
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_core", nullptr, 0,      module_methods,
+                      module_slots,          nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace arh
+
+PyMODINIT_FUNC PyInit__core() { return PyModuleDef_Init(&arh::module); }

@@ -1,0 +1,25 @@
+#if defined(__x86_64__)
+#include <immintrin.h>
+
+#define ARH_VECTOR_BYTES 32
+#define ARH_TARGET __attribute__((target("avx2,f16c")))
+#include "simd_loops.h"
+
+namespace arh {
+namespace {
+
+ARH_INLINE Floats load_halves(const char* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from)));
+}
+
+ARH_INLINE void store_halves(char* to, Floats values) {
+  _mm_storeu_si128(reinterpret_cast<__m128i_u*>(to),
+                   _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+
+const Kernels kAvx2 = {"avx2", reduce, norm, copy};
+
+}  // namespace arh
+#endif

@@ -1,0 +1,50 @@
+// What depends on the CPU at run time: the choice of kernels, and the floating-point mode.
+#include "kernels.h"
+
+namespace arh {
+namespace {
+
+#if defined(__x86_64__)
+constexpr uint64_t kModeBits = 0xe040;  // MXCSR: flush to zero, rounding, denormals are zero
+uint64_t read_mode() { return __builtin_ia32_stmxcsr(); }
+void write_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kModeBits = 0x1c80000;  // FPCR: flush to zero, rounding, half flush to zero
+uint64_t read_mode() {
+  uint64_t mode;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void write_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t kModeBits = 0;
+uint64_t read_mode() { return 0; }
+void write_mode(uint64_t) {}
+#endif
+
+}  // namespace
+
+const Kernels* supported_kernels(size_t index) {
+  const Kernels* found[3];
+  size_t count = 0;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq"))
+    found[count++] = &kAvx512;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) found[count++] = &kAvx2;
+#elif defined(__aarch64__)
+  found[count++] = &kNeon;
+#endif
+  found[count++] = &kPortable;
+  return index < count ? found[index] : nullptr;
+}
+
+DefaultFloatMode::DefaultFloatMode() : saved_(read_mode()) {
+  if (saved_ & kModeBits) write_mode(saved_ & ~kModeBits);
+}
+
+DefaultFloatMode::~DefaultFloatMode() {
+  if (saved_ & kModeBits) write_mode(saved_);
+}
+
+}  // namespace arh

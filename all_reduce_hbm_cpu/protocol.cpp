@@ -1,0 +1,201 @@
+#include "protocol.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <climits>
+
+namespace arh {
+namespace {
+
+constexpr auto relaxed = std::memory_order_relaxed;
+constexpr auto acquire = std::memory_order_acquire;
+constexpr auto release = std::memory_order_release;
+
+// A wait spins for some microseconds, yields for kYieldSeconds, and then sleeps in naps.
+constexpr int kSpins = 512;
+constexpr double kYieldSeconds = 2e-3;
+constexpr timespec kNap = {0, 50'000'000};
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is a counter's low half");
+static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics must work across processes");
+
+double now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+// Fields are 128 bytes apart where they must not share traffic: CPUs fetch cache lines in pairs.
+struct Channel::Header {
+  alignas(128) char creators[64];
+  alignas(128) std::atomic<uint64_t> alarm;  // reporter << 8 | fault
+};
+
+// A rank's part of the header. Only `sleepers` is written by others.
+struct Channel::Desk {
+  alignas(128) std::atomic<uint64_t> counter;
+  std::atomic<uint64_t> fingerprint[2][3];
+  alignas(128) std::atomic<uint32_t> sleepers;
+  std::atomic<uint8_t> blamed[kMaxRanks];
+};
+
+size_t Channel::header_bytes(size_t size) {
+  return (sizeof(Header) + size * sizeof(Desk) + 4095) / 4096 * 4096;
+}
+
+Channel::Channel(char* segment, const ChannelOptions& options, const Watch& watch)
+    : segment_(segment),
+      slots_(segment + header_bytes(options.size)),
+      options_(options),
+      watch_(watch) {}
+
+Channel::Header& Channel::header() const { return *reinterpret_cast<Header*>(segment_); }
+
+Channel::Desk& Channel::desk(size_t rank) const {
+  return reinterpret_cast<Desk*>(segment_ + sizeof(Header))[rank];
+}
+
+char* Channel::slot(size_t rank, uint64_t step) const {
+  const size_t index = size() == 2 ? (rank + step) % 2 : 2 * rank + step % 2;
+  return slots_ + index * options_.slot_bytes;
+}
+
+Fingerprint Channel::fingerprint_of(size_t rank) const {
+  const auto& words = desk(rank).fingerprint[call_ % 2];
+  return {{words[0].load(relaxed), words[1].load(relaxed), words[2].load(relaxed)}};
+}
+
+bool Channel::begin(const Fingerprint& fingerprint) {
+  if (failure_.fault != Fault::none) return false;
+  ++call_;
+  fingerprint_ = fingerprint;
+  unchecked_ = true;
+  return heed_alarm();
+}
+
+void Channel::post() {
+  Desk& mine = desk(rank());
+  // Written only now, so that the line that peers spin on changes hands once.
+  if (unchecked_)
+    for (size_t i = 0; i < 3; ++i)
+      mine.fingerprint[call_ % 2][i].store(fingerprint_.word[i], relaxed);
+  mine.counter.store(++step_);
+  if (mine.sleepers.load() != 0)
+    syscall(SYS_futex, &mine.counter, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+bool Channel::posted(size_t peer) const { return desk(peer).counter.load(acquire) >= step_; }
+
+bool Channel::wait() {
+  double since = 0;
+  for (size_t peer = 0; peer < size(); ++peer)
+    if (peer != rank() && !posted(peer) && !wait_for(peer, since)) return false;
+  return check_peers();
+}
+
+bool Channel::wait_for(size_t peer, double& since) {
+  for (int spins = options_.crowded ? 0 : kSpins; spins > 0; --spins) {
+    relax();
+    if (posted(peer)) return true;
+  }
+  if (since == 0) since = now();
+  while (now() - since < kYieldSeconds) {
+    sched_yield();
+    if (posted(peer)) return true;
+  }
+  do {
+    sleep_on(peer);
+    if (posted(peer)) return true;
+  } while (keep_waiting(now() - since));
+  return false;
+}
+
+void Channel::sleep_on(size_t peer) {
+  Desk& theirs = desk(peer);
+  theirs.sleepers.fetch_add(1);
+  const uint64_t seen = theirs.counter.load();
+  if (seen < step_)
+    syscall(SYS_futex, &theirs.counter, FUTEX_WAIT, static_cast<uint32_t>(seen), &kNap, nullptr, 0);
+  theirs.sleepers.fetch_sub(1);
+}
+
+// A rank cannot finish a call while another is late for it. So a rank that is gone is a fault
+// exactly if someone is still late afterwards, which is why lateness is read last.
+bool Channel::keep_waiting(double waited) {
+  if (watch_.interrupted(watch_.context)) return give_up(Fault::abandoned, nullptr);
+  bool lost[kMaxRanks] = {}, late[kMaxRanks] = {}, any_lost = false, any_late = false;
+  for (size_t peer = 0; peer < size(); ++peer)
+    any_lost |= lost[peer] = peer != rank() && !watch_.alive(watch_.context, peer);
+  for (size_t peer = 0; peer < size(); ++peer) any_late |= late[peer] = !posted(peer);
+  if (!any_late) return true;
+  if (any_lost) return give_up(Fault::lost, lost);
+  if (waited > options_.timeout_seconds) return give_up(Fault::timeout, late);
+  return heed_alarm();
+}
+
+bool Channel::check_peers() {
+  bool differ = false;
+  for (size_t peer = 0; peer < size(); ++peer) {
+    if (desk(peer).counter.load(relaxed) - step_ > 1) {
+      bool corrupt[kMaxRanks] = {};
+      corrupt[peer] = true;
+      return give_up(Fault::corrupt, corrupt);
+    }
+    if (!unchecked_) continue;
+    const Fingerprint theirs = fingerprint_of(peer);
+    for (size_t i = 0; i < 3; ++i) differ |= theirs.word[i] != fingerprint_.word[i];
+  }
+  unchecked_ = false;
+  return !differ || fail_as_mismatch();
+}
+
+bool Channel::fail_as_mismatch() {
+  failure_ = {Fault::mismatch, rank(), {}};
+  return false;
+}
+
+bool Channel::give_up(Fault fault, const bool* blamed) {
+  for (size_t peer = 0; blamed && peer < size(); ++peer)
+    desk(rank()).blamed[peer].store(blamed[peer], relaxed);
+  raise_alarm(fault);
+  if (heed_alarm()) failure_ = {Fault::corrupt, rank(), {}};  // Something erased the alarm.
+  return false;
+}
+
+void Channel::raise_alarm(Fault fault) {
+  uint64_t quiet = 0;
+  header().alarm.compare_exchange_strong(quiet, rank() << 8 | static_cast<uint8_t>(fault), release,
+                                         relaxed);
+}
+
+bool Channel::heed_alarm() {
+  const uint64_t alarm = header().alarm.load(acquire);
+  if (alarm == 0) return true;
+  const auto fault = static_cast<Fault>(alarm & 0xff);
+  const uint64_t reporter = alarm >> 8;
+  if (reporter >= size() || fault == Fault::none || fault == Fault::mismatch ||
+      fault > Fault::corrupt) {
+    failure_ = {Fault::corrupt, rank(), {}};
+    return false;
+  }
+  failure_ = {fault, reporter, {}};
+  for (size_t peer = 0; peer < size(); ++peer)
+    failure_.blamed[peer] = desk(reporter).blamed[peer].load(relaxed) != 0;
+  return false;
+}
+
+}  // namespace arh

@@ -1,0 +1,123 @@
+// How the ranks of a group keep in step over their segment.
+//
+// A call is a series of *steps*. In each, a rank fills its slot, post()s, wait()s until every
+// peer has posted the same step, and then reads the peers' slots. One 64-bit counter per rank
+// counts the steps it has posted, over all collectives. The first step of a call also carries a
+// fingerprint, which every rank compares before it writes any output.
+//
+// Memory order:
+//  1. Data. post() stores the counter with release and wait() loads it with acquire, so what a
+//     rank wrote to its slot, and its fingerprint, is visible to whoever sees the post.
+//  2. Reuse. The same pair covers the other direction. A rank's reads of step s come before its
+//     post of s + 1. A slot of step s is rewritten for s + 2, so after its writer has waited for
+//     s + 1, and so after every read. No rank gets more than one step ahead of another.
+//  3. Two ranks swap slots instead: each fills the slot it has just read, whose cache lines it
+//     already holds. The peer's writes to that slot came before the post that we acquired, and
+//     the peer does not touch it again until it has acquired our next post. So a rank must never
+//     read its own slot after posting it, and inbox() may be the next outbox().
+//  4. Fingerprints alternate between two places by call number. Every call has at least one step,
+//     so the argument of 2 applies.
+//  5. Sleep. A sleeper raises `sleepers` and then reads the counter; a poster stores the counter
+//     and then reads `sleepers`. All four are sequentially consistent, so at least one side sees
+//     the other, and the futex closes the gap between the sleeper's read and its sleep.
+//  6. Failure. A rank writes its `blamed` set, then claims the `alarm` with release. Whoever
+//     acquires the alarm sees the set. The first alarm stays, so all ranks give the same cause.
+//
+// Nothing read from the header is used as a length, and the one index in it is checked.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace arh {
+
+constexpr size_t kMaxRanks = 256;
+constexpr size_t kCacheLine = 64;
+
+// What the ranks must agree on. The core only compares it.
+struct Fingerprint {
+  uint64_t word[3];
+};
+
+// routes/shm/faults.py lists these in the same order.
+enum class Fault : uint8_t { none, lost, timeout, abandoned, mismatch, corrupt };
+
+struct Failure {
+  Fault fault = Fault::none;
+  size_t reporter = 0;          // the rank that noticed
+  bool blamed[kMaxRanks] = {};  // the ranks that are lost, late or corrupt
+};
+
+// What a long wait asks of its surroundings, some 20 times a second.
+struct Watch {
+  void* context;
+  bool (*alive)(void* context, size_t rank);
+  bool (*interrupted)(void* context);
+};
+
+struct ChannelOptions {
+  size_t rank, size;
+  size_t slot_bytes;  // a multiple of kCacheLine
+  double timeout_seconds;
+  bool crowded;  // ranks outnumber cores, so spinning would only delay the peer
+};
+
+// One rank's end of a segment, for one thread at a time. Methods that return false have failed
+// for good: failure() says why.
+class Channel {
+ public:
+  // The segment starts as zeros, but for its first 64 bytes, which are left to its creator.
+  Channel(char* segment, const ChannelOptions& options, const Watch& watch);
+
+  static size_t header_bytes(size_t size);
+
+  size_t rank() const { return options_.rank; }
+  size_t size() const { return options_.size; }
+  uint64_t steps() const { return step_; }
+  uint64_t calls() const { return call_; }
+  const Failure& failure() const { return failure_; }
+  Fingerprint fingerprint_of(size_t rank) const;
+
+  // Opens a call. The next wait() compares the fingerprints.
+  bool begin(const Fingerprint& fingerprint);
+  void post();
+  bool wait();
+  bool exchange() { return post(), wait(); }
+
+  char* outbox() const { return slot(rank(), step_ + 1); }
+  const char* inbox(size_t peer) const { return slot(peer, step_); }
+
+  // For a disagreement that every rank sees for itself, and that so needs no alarm.
+  bool fail_as_mismatch();
+
+  // Makes every rank's current and later calls fail. Any thread may call it, at any time.
+  void abandon() { raise_alarm(Fault::abandoned); }
+
+ private:
+  struct Header;
+  struct Desk;
+
+  Header& header() const;
+  Desk& desk(size_t rank) const;
+  char* slot(size_t rank, uint64_t step) const;
+  bool posted(size_t peer) const;
+  bool wait_for(size_t peer, double& since);
+  void sleep_on(size_t peer);
+  bool keep_waiting(double waited);
+  bool check_peers();
+  bool give_up(Fault fault, const bool* blamed);
+  void raise_alarm(Fault fault);
+  bool heed_alarm();
+
+  char* segment_;
+  char* slots_;
+  ChannelOptions options_;
+  Watch watch_;
+  uint64_t step_ = 0, call_ = 0;
+  Fingerprint fingerprint_ = {};
+  bool unchecked_ = false;
+  Failure failure_;
+};
+
+}  // namespace arh

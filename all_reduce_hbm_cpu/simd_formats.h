@@ -1,0 +1,107 @@
+// Vector types, and how each number format is loaded into them and stored back.
+//
+// Every isa_*.cpp defines ARH_VECTOR_BYTES and ARH_TARGET, includes simd_loops.h and then defines
+// the two fp16 conversions declared here. So the arithmetic is written once, and all instruction
+// sets give the same bits.
+#pragma once
+
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#include "kernels.h"
+
+#define ARH_INLINE ARH_TARGET inline __attribute__((always_inline))
+
+namespace arh {
+namespace {
+
+constexpr size_t kBytes = ARH_VECTOR_BYTES;
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+template <class T>
+using Vector = typename VectorOf<T>::type;
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+constexpr size_t kLanes = kBytes / sizeof(float);
+
+ARH_INLINE Floats load_halves(const char* from);
+ARH_INLINE void store_halves(char* to, Floats values);
+
+template <class V>
+ARH_INLINE V load_vector(const char* from) {
+  V vector;
+  std::memcpy(&vector, from, kBytes);
+  return vector;
+}
+
+template <class V>
+ARH_INLINE void store_vector(char* to, V vector) {
+  std::memcpy(to, &vector, kBytes);
+}
+
+// Which NaN an operation returns depends on the CPU and on the order the compiler gave its
+// operands, so every NaN leaves as the same one.
+template <class T>
+ARH_INLINE Vector<T> one_nan(Vector<T> values) {
+  if constexpr (std::is_floating_point_v<T>)
+    return values == values ? values : Vector<T>{} + std::numeric_limits<T>::quiet_NaN();
+  else
+    return values;
+}
+
+// A format holds the elements of kBytes of memory in `parts` vectors of its Scalar type.
+// position(part, lane) says which element a lane holds.
+template <class T>
+struct Plain {
+  using Scalar = T;
+  static constexpr size_t parts = 1, element_bytes = sizeof(T);
+  Vector<T> part[1];
+
+  static constexpr size_t position(size_t, size_t lane) { return lane; }
+  ARH_INLINE static Plain load(const char* from) { return {{load_vector<Vector<T>>(from)}}; }
+  ARH_INLINE void store(char* to) const { store_vector(to, one_nan<T>(part[0])); }
+};
+
+struct Half {
+  using Scalar = float;
+  static constexpr size_t parts = 2, element_bytes = 2;
+  Floats part[2];
+
+  static constexpr size_t position(size_t part, size_t lane) { return part * kLanes + lane; }
+  ARH_INLINE static Half load(const char* from) {
+    return {{load_halves(from), load_halves(from + kBytes / 2)}};
+  }
+  ARH_INLINE void store(char* to) const {
+    store_halves(to, one_nan<float>(part[0]));
+    store_halves(to + kBytes / 2, one_nan<float>(part[1]));
+  }
+};
+
+// Split into even and odd elements, which needs no shuffle. Rounded with integers, because
+// AVX-512's own conversion flushes denormals.
+struct Bfloat {
+  using Scalar = float;
+  static constexpr size_t parts = 2, element_bytes = 2;
+  Floats part[2];
+
+  static constexpr size_t position(size_t part, size_t lane) { return 2 * lane + part; }
+  ARH_INLINE static Bfloat load(const char* from) {
+    const Words pairs = load_vector<Words>(from);
+    return {{(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000u)}};
+  }
+  ARH_INLINE void store(char* to) const {
+    store_vector(to, (rounded(part[0]) >> 16) | (rounded(part[1]) & 0xffff0000u));
+  }
+  ARH_INLINE static Words rounded(Floats values) {
+    const Words bits = (Words)values;
+    const Words bias = 0x7fffu + ((bits >> 16) & 1u);
+    return values == values ? bits + bias : Words{} + 0x7fc00000u;
+  }
+};
+
+}  // namespace
+}  // namespace arh

@@ -1,0 +1,188 @@
+// The loops behind a Kernels table. simd_formats.h says how an instruction set uses this file.
+#pragma once
+
+#include "simd_formats.h"
+
+namespace arh {
+namespace {
+
+// A last, partial vector is padded with zeros and takes the same code as a whole one, so an
+// element's position cannot change its result.
+template <class Format, bool whole>
+ARH_INLINE Format load_some(const char* from, size_t bytes) {
+  if constexpr (whole) return Format::load(from);
+  char padded[kBytes] = {};
+  std::memcpy(padded, from, bytes);
+  return Format::load(padded);
+}
+
+template <bool whole>
+ARH_INLINE void store_some(char* to, const char* packed, size_t bytes) {
+  std::memcpy(to, packed, whole ? kBytes : bytes);
+}
+
+// Of two equal values, such as 0.0 and -0.0, max and min keep the earlier. A NaN always wins.
+template <Op op, class V>
+ARH_INLINE V combine(V kept, V next) {
+  if constexpr (op == Op::max)
+    return next != next ? next : (next > kept ? next : kept);
+  else if constexpr (op == Op::min)
+    return next != next ? next : (next < kept ? next : kept);
+  else
+    return kept + next;
+}
+
+template <class Format, Op op, bool whole>
+ARH_INLINE void reduce_vector(const char* const* sources, size_t count, char* out, char* echo,
+                              size_t at, size_t bytes) {
+  Format total = load_some<Format, whole>(sources[0] + at, bytes);
+  for (size_t source = 1; source < count; ++source) {
+    const Format next = load_some<Format, whole>(sources[source] + at, bytes);
+    for (size_t p = 0; p < Format::parts; ++p)
+      total.part[p] = combine<op>(total.part[p], next.part[p]);
+  }
+  if constexpr (op == Op::avg)
+    for (auto& part : total.part) part /= static_cast<typename Format::Scalar>(count);
+  char packed[kBytes];
+  total.store(packed);
+  store_some<whole>(out + at, packed, bytes);
+  if (echo) store_some<whole>(echo + at, packed, bytes);
+}
+
+template <class Format, Op op>
+ARH_TARGET void reduce_range(const Reduction& job, size_t at, size_t end) {
+  char* const out = job.out;
+  char* const echo = job.echo;
+  const size_t count = job.source_count;
+  if (count == 2) {  // Lets the compiler keep both pointers in registers.
+    const char* const pair[] = {job.sources[0], job.sources[1]};
+    for (; at + kBytes <= end; at += kBytes)
+      reduce_vector<Format, op, true>(pair, 2, out, echo, at, kBytes);
+  }
+  for (; at + kBytes <= end; at += kBytes)
+    reduce_vector<Format, op, true>(job.sources, count, out, echo, at, kBytes);
+  if (at < end) reduce_vector<Format, op, false>(job.sources, count, out, echo, at, end - at);
+}
+
+template <class Format>
+void reduce_floats(const Reduction& job, size_t begin, size_t end) {
+  switch (job.op) {
+    case Op::sum: return reduce_range<Format, Op::sum>(job, begin, end);
+    case Op::avg: return reduce_range<Format, Op::avg>(job, begin, end);
+    case Op::max: return reduce_range<Format, Op::max>(job, begin, end);
+    case Op::min: return reduce_range<Format, Op::min>(job, begin, end);
+  }
+}
+
+// Sums are taken unsigned, where wrapping round is defined. Integers have no avg.
+template <class T>
+void reduce_integers(const Reduction& job, size_t begin, size_t end) {
+  if (job.op == Op::max) return reduce_range<Plain<T>, Op::max>(job, begin, end);
+  if (job.op == Op::min) return reduce_range<Plain<T>, Op::min>(job, begin, end);
+  reduce_range<Plain<std::make_unsigned_t<T>>, Op::sum>(job, begin, end);
+}
+
+void reduce(const Reduction& job, size_t begin, size_t end) {
+  const DefaultFloatMode mode;
+  switch (job.type) {
+    case Type::bf16: return reduce_floats<Bfloat>(job, begin, end);
+    case Type::f16: return reduce_floats<Half>(job, begin, end);
+    case Type::f32: return reduce_floats<Plain<float>>(job, begin, end);
+    case Type::f64: return reduce_floats<Plain<double>>(job, begin, end);
+    case Type::i8: return reduce_integers<int8_t>(job, begin, end);
+    case Type::u8: return reduce_integers<uint8_t>(job, begin, end);
+    case Type::i16: return reduce_integers<int16_t>(job, begin, end);
+    case Type::u16: return reduce_integers<uint16_t>(job, begin, end);
+    case Type::i32: return reduce_integers<int32_t>(job, begin, end);
+    case Type::u32: return reduce_integers<uint32_t>(job, begin, end);
+    case Type::i64: return reduce_integers<int64_t>(job, begin, end);
+    case Type::u64: return reduce_integers<uint64_t>(job, begin, end);
+  }
+}
+
+// Adds the residual to one vector of `hidden`, and the squares of the rounded sums to `squares`.
+template <class Format, bool whole>
+ARH_INLINE void add_and_square(char* hidden, const char* residual, size_t at, size_t bytes,
+                               Format& squares) {
+  Format values = load_some<Format, whole>(hidden + at, bytes);
+  if (residual) {
+    const Format added = load_some<Format, whole>(residual + at, bytes);
+    for (size_t p = 0; p < Format::parts; ++p) values.part[p] += added.part[p];
+    char packed[kBytes];
+    values.store(packed);
+    store_some<whole>(hidden + at, packed, bytes);
+    values = Format::load(packed);
+  }
+  for (size_t p = 0; p < Format::parts; ++p) squares.part[p] += values.part[p] * values.part[p];
+}
+
+// The weights for the `bytes` of activations at `at`, in the same lanes as those.
+template <class Format, bool wide, bool whole>
+ARH_INLINE Format load_weights(const char* weight, size_t at, size_t bytes) {
+  if constexpr (!wide) return load_some<Format, whole>(weight + at, bytes);
+  constexpr size_t ratio = sizeof(float) / Format::element_bytes;
+  float flat[Format::parts * kLanes] = {};
+  std::memcpy(flat, weight + at * ratio, whole ? sizeof flat : bytes * ratio);
+  float ordered[Format::parts][kLanes];
+  for (size_t lane = 0; lane < kLanes; ++lane)
+    for (size_t p = 0; p < Format::parts; ++p) ordered[p][lane] = flat[Format::position(p, lane)];
+  Format weights;
+  std::memcpy(&weights, ordered, sizeof weights);
+  return weights;
+}
+
+template <class Format, bool wide, bool whole>
+ARH_INLINE void scale_vector(const char* hidden, const char* weight, char* normed, float scale,
+                             size_t at, size_t bytes) {
+  Format values = load_some<Format, whole>(hidden + at, bytes);
+  const Format weights = load_weights<Format, wide, whole>(weight, at, bytes);
+  for (size_t p = 0; p < Format::parts; ++p)
+    values.part[p] = values.part[p] * scale * weights.part[p];
+  char packed[kBytes];
+  values.store(packed);
+  store_some<whole>(normed + at, packed, bytes);
+}
+
+template <class Format, bool wide>
+ARH_TARGET void norm_rows(const Norm job, size_t row, size_t end) {
+  const size_t bytes = job.width * Format::element_bytes, tail = bytes % kBytes;
+  const size_t body = bytes - tail;
+  for (; row < end; ++row) {
+    char* const hidden = job.hidden + row * bytes;
+    char* const normed = job.normed + row * bytes;
+    const char* const residual = job.residual ? job.residual + row * bytes : nullptr;
+
+    Format squares = {};
+    for (size_t at = 0; at < body; at += kBytes)
+      add_and_square<Format, true>(hidden, residual, at, kBytes, squares);
+    if (tail) add_and_square<Format, false>(hidden, residual, body, tail, squares);
+    float total = 0;
+    for (const Floats part : squares.part)
+      for (size_t lane = 0; lane < kLanes; ++lane) total += part[lane];
+
+    const float scale = 1 / __builtin_sqrtf(total / static_cast<float>(job.width) + job.eps);
+    for (size_t at = 0; at < body; at += kBytes)
+      scale_vector<Format, wide, true>(hidden, job.weight, normed, scale, at, kBytes);
+    if (tail) scale_vector<Format, wide, false>(hidden, job.weight, normed, scale, body, tail);
+  }
+}
+
+template <class Format>
+void norm_format(const Norm& job, size_t begin, size_t end) {
+  if (job.weight_type == job.type) return norm_rows<Format, false>(job, begin, end);
+  norm_rows<Format, true>(job, begin, end);
+}
+
+void norm(const Norm& job, size_t begin, size_t end) {
+  const DefaultFloatMode mode;
+  if (job.type == Type::bf16) return norm_format<Bfloat>(job, begin, end);
+  if (job.type == Type::f16) return norm_format<Half>(job, begin, end);
+  norm_format<Plain<float>>(job, begin, end);
+}
+
+ARH_TARGET void copy(char* to, const char* from, size_t bytes) {
+  std::memcpy(to, from, bytes);
+}
+
+}  // namespace
+}  // namespace arh

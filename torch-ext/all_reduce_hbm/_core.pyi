@@ -1,0 +1,68 @@
+"""The native core, built from all_reduce_hbm_cpu/binding.cpp.
+
+Tensors are passed as addresses. A method that returns False has failed: see `Engine.failure`.
+"""
+
+from collections.abc import Callable
+
+PROTOCOL: int
+MAX_RANKS: int
+
+def header_bytes(size: int, /) -> int: ...
+def isa(index: int, /) -> str | None:
+    """The instruction sets that this CPU has, best first; None past the last."""
+
+class Engine:
+    def __init__(
+        self,
+        *,
+        segment: object,
+        address: int,
+        descriptor: int,
+        rank: int,
+        size: int,
+        slot_bytes: int,
+        chunk_bytes: int,
+        one_shot_bytes: int,
+        timeout: float,
+        crowded: bool,
+        isa: str,
+        parallel: int,
+        count_threads: Callable[[], int],
+    ) -> None: ...
+    def run(self, plan: bytes, x: int, out: int, /) -> bool: ...
+    def run_uneven(self, plan: bytes, x: int, out: int, spans: bytes, /) -> bool: ...
+    def run_norm(
+        self,
+        plan: bytes,
+        x: int,
+        hidden: int,
+        residual: int,
+        weight: int,
+        normed: int,
+        weight_type: int,
+        eps: float,
+        /,
+    ) -> bool: ...
+    def reduce_rows(
+        self,
+        first: int,
+        rank_stride: int,
+        in_stride: int,
+        out: int,
+        out_stride: int,
+        rows: int,
+        row_bytes: int,
+        type: int,
+        op: int,
+        /,
+    ) -> bool: ...
+    def post(self) -> None: ...
+    def wait(self) -> bool: ...
+    def abandon(self) -> None: ...
+    def failure(self) -> tuple[int, int, int, bytes, bytes, bytes]:
+        """The fault, its reporter, the call's number, a flag for each blamed rank, each rank's
+        fingerprint, and the `Dispute` of an uneven all-to-all."""
+
+    def traffic(self) -> tuple[int, int, int]:
+        """Steps taken, and bytes written to and read from the segment."""

@@ -1,0 +1,119 @@
+"""Checks a call's arguments, before anything is sent."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .calls import OPS, REDUCING, Call, can_reduce
+from .groups import Members, Ranks, members_of
+from .routes import nki
+
+
+def checked(
+    collective: str,
+    x: Tensor,
+    ranks: Ranks,
+    lnc: int | None = None,
+    *,
+    op: str = "sum",
+    dim: int = 0,
+    src: int | None = None,
+    retile: bool = False,
+) -> tuple[Members, Call]:
+    check_tensor("x", x)
+    members = checked_members(ranks)
+    _check_lnc(lnc, x)
+    if collective in REDUCING:
+        check_op(op, x.dtype)
+    root = _checked_root(src, members) if collective == "broadcast" else 0
+    if collective == "all_gather":
+        dim = checked_dim("dim", dim, x.shape or (1,))
+    elif collective in ("reduce_scatter", "all_to_all"):
+        dim = checked_dim("dim", dim, x.shape)
+        check_divisible(collective, x.shape, dim, members.size)
+    return members, Call(collective, op, dim, root, bool(retile), members.partition)
+
+
+def checked_members(ranks: Ranks) -> Members:
+    if not torch.compiler.is_dynamo_compiling():
+        return members_of(ranks)
+    from . import tracing
+
+    return tracing.members_of(ranks)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def check_tensor(name: str, x: Any) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        kind = "nested" if x.is_nested else "quantized" if x.is_quantized else x.layout
+        raise TypeError(f"{name} is a {kind} tensor; collectives take dense tensors only")
+    if hasattr(x, "placements"):
+        raise TypeError(f"{name} is a DTensor; pass {name}.to_local(), or use its redistribute()")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but collectives have no forward-mode AD")
+
+
+def check_op(op: str, dtype: torch.dtype, allowed: tuple[str, ...] = OPS) -> None:
+    if not isinstance(op, str) or op not in allowed:
+        raise ValueError(f"op must be one of {', '.join(map(repr, allowed))}, not {op!r}")
+    if not can_reduce(dtype, op):
+        raise ValueError(f"op={op!r} is not defined for {dtype}; convert the tensor first")
+
+
+def check_no_grad(x: Tensor, what: str) -> None:
+    if needs_grad(x):
+        raise RuntimeError(
+            f"{what} has no gradient rule, and x requires grad; pass x.detach(), or call it under "
+            "torch.no_grad()"
+        )
+
+
+def checked_dim(name: str, dim: int, shape: tuple[int, ...]) -> int:
+    """Return `dim`, counted from the front."""
+    ndim = len(shape)
+    if not _is_integer(dim) or not -ndim <= dim < ndim:
+        raise ValueError(f"{name}={dim!r} is not a dimension of a tensor of shape {list(shape)}")
+    return operator.index(dim) % ndim
+
+
+def check_divisible(collective: str, shape: tuple[int, ...], dim: int, size: int) -> None:
+    if shape[dim] % size != 0:
+        raise ValueError(
+            f"{collective} splits dimension {dim} of shape {list(shape)} over {size} ranks, but "
+            f"{size} does not divide {shape[dim]}"
+        )
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, int) != isinstance(value, bool) or (
+        not isinstance(value, int) and hasattr(value, "__index__")
+    )
+
+
+def _checked_root(src: Any, members: Members) -> int:
+    if not _is_integer(src) or src not in members.ranks:
+        raise ValueError(f"src={src!r} is not one of the group's global ranks {list(members.ranks)}")
+    return members.ranks.index(operator.index(src))
+
+
+def _check_lnc(lnc: int | None, x: Tensor) -> None:
+    if lnc is None:
+        return
+    if not _is_integer(lnc) or lnc not in (1, 2):
+        raise ValueError(f"lnc must be 1, 2 or None (to detect it), not {lnc!r}")
+    if x.device.type != "neuron":
+        return
+    if torch.compiler.is_dynamo_compiling():
+        from . import tracing
+
+        tracing.check_lnc(operator.index(lnc))
+    else:
+        nki.check_lnc(lnc)

@@ -1,0 +1,115 @@
+"""What the `ranks` argument means."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
+
+from .errors import name_ranks
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+Ranks = Union[None, Sequence[int], Sequence[Sequence[int]], ProcessGroup, "DeviceMesh"]
+Partition = tuple[tuple[int, ...], ...]
+
+
+class Members(NamedTuple):
+    """A group as plain values, which a compiled graph can hold."""
+
+    ranks: tuple[int, ...]  # Global ranks, in the group's order.
+    rank: int  # The caller's place among them.
+    name: str  # The process group's name; empty for a plain list.
+    partition: Partition = ()  # This group and its siblings, where they are known.
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+
+def members_of(ranks: Ranks) -> Members:
+    """Check `ranks` and find the caller in it. Nothing is sent."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "there is no process group; call init_process_group() before the first collective"
+        )
+    if ranks is None:
+        return _of_process_group(c10d._get_default_group())
+    if isinstance(ranks, ProcessGroup):
+        return _of_process_group(ranks)
+    if is_mesh(ranks):
+        return _of_mesh(ranks)
+    if isinstance(ranks, int) and ranks == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"rank {dist.get_rank()} is not in this process group; only members call")
+    if not isinstance(ranks, (list, tuple, range)):
+        raise TypeError(
+            "ranks must be None, a list of global ranks, a list of such lists, a ProcessGroup or "
+            f"a 1-D DeviceMesh, not {type(ranks).__name__}"
+        )
+    nested = len(ranks) > 0 and all(isinstance(item, (list, tuple, range)) for item in ranks)
+    return _of_lists(ranks if nested else [ranks])
+
+
+def is_mesh(ranks: object) -> bool:
+    module = sys.modules.get("torch.distributed.device_mesh")
+    return module is not None and isinstance(ranks, module.DeviceMesh)
+
+
+def process_group_of(members: Members) -> ProcessGroup | None:
+    """The process group that `members` names, or for a plain list the first with its ranks."""
+    for group, ranks in list(c10d._world.pg_group_ranks.items()):
+        named = not members.name or c10d._world.pg_names.get(group) == members.name
+        if named and isinstance(group, ProcessGroup) and tuple(ranks) == members.ranks:
+            return group
+    return None
+
+
+def _of_process_group(group: ProcessGroup) -> Members:
+    if group not in c10d._world.pg_map:
+        raise ValueError("this process group has been destroyed, or torch.distributed never made it")
+    ranks = tuple(dist.get_process_group_ranks(group))
+    whole = (ranks,) if len(ranks) == dist.get_world_size() else ()
+    return Members(ranks, ranks.index(dist.get_rank()), c10d._world.pg_names[group], whole)
+
+
+def _of_mesh(mesh: Any) -> Members:
+    if mesh.ndim != 1:
+        raise ValueError(f"the DeviceMesh has {mesh.ndim} dimensions; pass one, as in mesh['tp']")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"rank {dist.get_rank()} is not in {mesh}; only members call")
+    members = _of_process_group(mesh.get_group())
+    grid = mesh._get_root_mesh().mesh
+    for dim in range(grid.ndim):
+        rows = [tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()]
+        if members.ranks in rows:
+            return members._replace(partition=tuple(sorted(rows)))
+    return members
+
+
+def _of_lists(lists: Sequence[Any]) -> Members:
+    groups = tuple(sorted(tuple(sorted(map(_as_rank, group))) for group in lists))
+    listed = [rank for group in groups for rank in group]
+    caller, world_size = dist.get_rank(), dist.get_world_size()
+    if not all(groups):
+        raise ValueError("ranks holds an empty list; a group needs at least one rank")
+    if outside := [rank for rank in listed if not 0 <= rank < world_size]:
+        raise ValueError(f"{name_ranks(outside)} out of range: the world has {world_size} ranks")
+    if len(set(listed)) < len(listed):
+        twice = sorted({rank for rank in listed if listed.count(rank) > 1})
+        raise ValueError(f"ranks has duplicates: it names {name_ranks(twice)} more than once")
+    for group in groups:
+        if len(group) == world_size:
+            return members_of(None)
+        if caller in group:
+            return Members(group, group.index(caller), "", groups if len(groups) > 1 else ())
+    raise ValueError(f"rank {caller} is not in ranks {sorted(listed)}; only members call")
+
+
+def _as_rank(item: Any) -> int:
+    if isinstance(item, bool) or not hasattr(item, "__index__"):
+        raise TypeError(f"ranks must hold integers or lists of integers, but it holds {item!r}")
+    return operator.index(item)

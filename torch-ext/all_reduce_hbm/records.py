@@ -1,0 +1,23 @@
+"""What a user can see of past calls: the counts behind `stats`, and profiler events."""
+
+import contextlib
+
+from torch import Tensor
+from torch.autograd import profiler
+
+counts = dict.fromkeys(("nki", "shm", "staged", "dist", "local"), 0)
+
+_NOTHING = contextlib.nullcontext()
+
+
+def stats() -> dict[str, int]:
+    """Return how many calls each route has been given in this process."""
+    return dict(counts)
+
+
+def recorded(collective: str, route: str, x: Tensor) -> contextlib.AbstractContextManager[object]:
+    counts[route] += 1
+    if not profiler._is_profiler_enabled:
+        return _NOTHING
+    nbytes = x.numel() * x.element_size()
+    return profiler.record_function(f"all_reduce_hbm::{collective} route={route} bytes={nbytes}")

@@ -1,0 +1,56 @@
+"""Finds the native core, and what it can use on this machine."""
+
+import ctypes
+import functools
+import itertools
+import os
+import sys
+from typing import Any
+
+import torch
+
+from ...settings import ISAS
+
+core: Any
+try:
+    from ... import _core as core
+except ImportError as error:
+    core = None
+    _import_error = str(error)
+
+
+def problem() -> str | None:
+    """Why this process has no engine, with the cure."""
+    if core is not None:
+        return None
+    if sys.platform != "linux":
+        return "the fast CPU route needs Linux"
+    if __name__.startswith("_all_reduce_hbm_"):
+        return 'this Hub variant has no fast CPU route; load it with get_kernel(..., backend="cpu")'
+    return (
+        f"the fast CPU route is missing, because the native core did not load ({_import_error}); "
+        "install a C++17 compiler and reinstall the package"
+    )
+
+
+def isas(cap: str | None = None) -> list[str]:
+    """The instruction sets that this CPU has and `cap` allows, best first."""
+    found = itertools.takewhile(bool, map(core.isa, itertools.count()))
+    return [isa for isa in found if cap is None or ISAS.index(isa) <= ISAS.index(cap)]
+
+
+def cores() -> int:
+    """The cores that this process may run on, as a bit mask."""
+    if not hasattr(os, "sched_getaffinity"):
+        return (1 << (os.cpu_count() or 1)) - 1
+    return sum(1 << core for core in os.sched_getaffinity(0))
+
+
+@functools.cache
+def parallel_address() -> int:
+    """Where GOMP_parallel is in the OpenMP runtime that torch uses, or 0."""
+    try:
+        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

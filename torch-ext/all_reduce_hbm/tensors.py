@@ -1,0 +1,83 @@
+"""Guards between a user's tensor and code that takes raw pointers."""
+
+import torch
+from torch import Tensor
+
+
+def plain(x: Tensor) -> Tensor:
+    """`x`'s values in an ordinary contiguous tensor outside autograd. Copies only if it must."""
+    if type(x) is not Tensor and hasattr(x, "trigger_wait"):  # An AsyncCollectiveTensor.
+        x = x.trigger_wait()
+    if x.is_cpu and x.numel() and not x._is_zerotensor() and not _has_memory(x):
+        raise TypeError(
+            f"this {type(x).__name__} has no memory of its own: it wraps other tensors, as under "
+            "torch.vmap, or its storage was freed; pass an ordinary tensor"
+        )
+    x = x.detach().resolve_conj().resolve_neg()
+    return x.clone(memory_format=torch.contiguous_format) if x._is_zerotensor() else x.contiguous()
+
+
+def writable(out: Tensor) -> bool:
+    """Whether a route may write straight to `out`'s memory."""
+    ordinary = not out.is_cpu or (type(out) in (Tensor, torch.nn.Parameter) and _has_memory(out))
+    return ordinary and out.is_contiguous() and not (out.is_conj() or out.is_neg())
+
+
+def check_like(name: str, other: Tensor, x: Tensor) -> None:
+    for field in ("shape", "dtype", "device"):
+        theirs, ours = getattr(other, field), getattr(x, field)
+        if theirs != ours:
+            raise ValueError(f"{name} has {field} {theirs}, but x has {ours}")
+
+
+def check_out(out: Tensor, x: Tensor) -> None:
+    check_like("out", out, x)
+    if torch.compiler.is_compiling() or x.numel() == 0:
+        return
+    if out.requires_grad and torch.is_grad_enabled() and (out._base if out._is_view() else out).is_leaf:
+        raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
+    if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
+        raise ValueError("out is an expanded tensor, whose elements share memory; clone it first")
+    if out is not x and _partly_overlap(out, x):
+        raise ValueError("out partly overlaps x; pass out=x for in place, or a separate tensor")
+
+
+def overlap(a: Tensor, b: Tensor) -> bool:
+    """Whether two contiguous CPU tensors have a byte in common."""
+    return a.data_ptr() < b.data_ptr() + b.nbytes and b.data_ptr() < a.data_ptr() + a.nbytes
+
+
+def _has_memory(x: Tensor) -> bool:
+    try:
+        return x.untyped_storage().data_ptr() != 0 and x.data_ptr() != 0
+    except (RuntimeError, NotImplementedError):
+        return False
+
+
+def _partly_overlap(a: Tensor, b: Tensor) -> bool:
+    width = a.element_size()
+    if a.is_cpu and type(a) is Tensor and type(b) is Tensor and _has_memory(a) and _has_memory(b):
+        distance = b.data_ptr() - a.data_ptr()
+    elif torch._C._is_alias_of(a, b):
+        distance = int(b.storage_offset() - a.storage_offset()) * width
+    else:
+        return False
+    if distance >= _extent(a) * width or -distance >= _extent(b) * width:
+        return False
+    if a.is_contiguous() and b.is_contiguous():
+        return distance != 0
+    ours, theirs = _offsets(a) * width, _offsets(b) * width + distance
+    if distance % width:
+        return True
+    return not torch.equal(ours, theirs) and bool(torch.isin(ours, theirs).any())
+
+
+def _extent(x: Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+
+
+def _offsets(x: Tensor) -> Tensor:
+    offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+    for size, step in zip(x.shape, x.stride(), strict=True):
+        offsets = offsets[..., None] + torch.arange(size, device="cpu") * step
+    return offsets
