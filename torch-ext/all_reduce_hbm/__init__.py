@@ -1,0 +1,79 @@
+"""Fast collectives for tensor-parallel PyTorch, on Trainium and on CPUs."""
+
+from importlib import import_module as _import
+from typing import TYPE_CHECKING as _TYPING
+
+from .autograd import NkiAllReduce
+from .backend import register as _register_backend
+from .collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    copy_to_group,
+    explain,
+    gather_from_group,
+    reduce_scatter,
+)
+from .errors import CollectiveError, CollectiveTimeoutError, MismatchError, PeerLostError
+from .records import stats
+from .tp.fused import all_gather_matmul, matmul_reduce_scatter
+from .tp.rmsnorm import all_reduce_rmsnorm
+
+if _TYPING:
+    from . import layers
+    from .backend.launch import init_process_group
+    from .tp.linear import ColumnParallelLinear, RowParallelLinear
+    from .tp.models import parallelize
+    from .tp.whole import clip_grad_norm_, full_state_dict
+
+__all__ = [
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "ColumnParallelLinear",
+    "MismatchError",
+    "NkiAllReduce",
+    "PeerLostError",
+    "RowParallelLinear",
+    "all_gather",
+    "all_gather_matmul",
+    "all_reduce",
+    "all_reduce_rmsnorm",
+    "all_to_all",
+    "broadcast",
+    "clip_grad_norm_",
+    "copy_to_group",
+    "explain",
+    "full_state_dict",
+    "gather_from_group",
+    "init_process_group",
+    "layers",
+    "matmul_reduce_scatter",
+    "parallelize",
+    "reduce_scatter",
+    "stats",
+]
+
+_ON_FIRST_USE = {
+    "init_process_group": ".backend.launch",
+    "ColumnParallelLinear": ".tp.linear",
+    "RowParallelLinear": ".tp.linear",
+    "parallelize": ".tp.models",
+    "clip_grad_norm_": ".tp.whole",
+    "full_state_dict": ".tp.whole",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name == "layers":
+        return _import(".layers", __name__)
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import(_ON_FIRST_USE[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_register_backend()

@@ -1,0 +1,282 @@
+"""The process group behind `init_process_group("shm")`: the engine, with gloo inside for the rest.
+
+Every collective takes its turn in the communicator's one order, including those that gloo
+serves. Sends and receives are not overridden, and go straight to gloo.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, ReduceOp
+
+from ..calls import Call, can_reduce
+from ..communicator import Communicator
+from ..groups import Members
+from ..registry import refuse_forked_child, release_destroyed
+from ..replay import replay
+from . import transfers
+from .work import Finished, Queued
+
+_CPU = torch.device("cpu")
+_OPS = {ReduceOp.SUM: "sum", ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
+_GLOO_ONLY = Call("a reduction that only gloo has")
+
+
+class ShmProcessGroup(ProcessGroup):
+    def __init__(self, options: Any) -> None:
+        rank, size = options.group_rank, options.group_size
+        super().__init__(rank, size)
+        ranks = tuple(options.global_ranks_in_group or range(size))
+        self._store, self._key, self._size = options.store, ("backend", id(self)), size
+        self.communicator = Communicator(
+            Members(ranks, rank, options.group_id), self, self._store, options.timeout.total_seconds()
+        )
+        gloo = self.communicator.gloo()._get_backend(_CPU)
+        self._set_default_backend(ProcessGroup.BackendType.GLOO)
+        self._register_backend(_CPU, ProcessGroup.BackendType.GLOO, gloo)
+
+    def getBackendName(self) -> str:
+        return "shm"
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def abort(self) -> None:
+        self.communicator.abandon()
+
+    def shutdown(self) -> None:
+        communicator = self.__dict__.pop("communicator", None)
+        if communicator is not None:
+            communicator.turns.run_pending()
+            communicator.turns.close()
+            release_destroyed(also=communicator)
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+        if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
+            return self.allreduce(_listed(tensors), _options(dist.AllreduceOptions, reduceOp=opts))
+        if len(tensors) != 1:
+            return self._by_gloo("allreduce", opts, tensors, tensors)
+        x, op = tensors[0], _OPS.get(opts.reduceOp.op)
+        options = self._key, "all_reduce", op
+        if not opts.asyncOp and replay(options, x, x) is not None:
+            return Finished(tensors)
+        if op is None or not _reducible(op, tensors):
+            return self._by_gloo("allreduce", opts, tensors, tensors)
+        return self._transfer(Call("all_reduce", op), tensors, tensors, opts, options)
+
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        opts = opts or dist.AllreduceCoalescedOptions()
+        op = _OPS.get(opts.reduceOp.op)
+        if op is None or not _reducible(op, tensors):
+            return self._by_gloo("allreduce_coalesced", opts, tensors, tensors)
+        return self._transfer(Call("all_reduce", op), tensors, tensors, opts)
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+        if type(opts) is not dist.BroadcastOptions or type(tensors) is not list:
+            return self.broadcast(_listed(tensors), _options(dist.BroadcastOptions, rootRank=opts))
+        if len(tensors) != 1:
+            return self._by_gloo("broadcast", opts, tensors, tensors)
+        root = opts.rootRank
+        options = self._key, "broadcast", root
+        if not opts.asyncOp and replay(options, tensors[0], tensors[0]) is not None:
+            return Finished(tensors)
+        if not 0 <= root < self._size:
+            raise ValueError(f"broadcast: root {root} is outside a group of {self._size} ranks")
+        return self._transfer(Call("broadcast", root=root), tensors, tensors, opts, options)
+
+    def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
+        options = self._key, "all_gather"
+        if opts and not opts.asyncOp and replay(options, x, out) is not None:
+            return Finished([out])
+        return self.all_gather_single_coalesced([out], [x], opts, options)
+
+    def all_gather_single_coalesced(
+        self, outs: list[Tensor], xs: list[Tensor], opts: Any = None, options: Any = None
+    ) -> Any:
+        for x, out in zip(xs, outs, strict=True):
+            _check_fit("all_gather", x, [out], self._size * x.numel())
+        return self._transfer(Call("all_gather"), xs, outs, opts, options)
+
+    def allgather(self, outs: Any, xs: Any, opts: Any = None) -> Any:
+        if isinstance(xs, Tensor):
+            outs, xs = [outs], [xs]
+        if len(xs) != 1:
+            return self._by_gloo("allgather", opts, outs, outs, xs)
+        return self._gather_to_lists(outs, xs, opts)
+
+    def allgather_coalesced(self, by_rank: list[Any], xs: list[Tensor], opts: Any = None) -> Any:
+        return self._gather_to_lists([list(outs) for outs in zip(*by_rank, strict=True)], xs, opts)
+
+    def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
+        opts = opts or dist.ReduceScatterOptions()
+        options = self._key, "reduce_scatter", _OPS.get(opts.reduceOp.op)
+        if not opts.asyncOp and replay(options, x, out) is not None:
+            return Finished([out])
+        return self.reduce_scatter_single_coalesced([out], [x], opts, options)
+
+    def reduce_scatter_single_coalesced(
+        self, outs: list[Tensor], xs: list[Tensor], opts: Any = None, options: Any = None
+    ) -> Any:
+        opts = opts or dist.ReduceScatterOptions()
+        for x, out in zip(xs, outs, strict=True):
+            _check_fit("reduce_scatter", out, [x], self._size * out.numel())
+        op = _OPS.get(opts.reduceOp.op)
+        if op is None or not _reducible(op, xs):
+            return self._by_gloo("reduce_scatter_tensor_coalesced", opts, outs, outs, xs)
+        return self._transfer(Call("reduce_scatter", op), xs, outs, opts, options)
+
+    def reduce_scatter(self, outs: Any, xs: Any, opts: Any = None) -> Any:
+        if isinstance(outs, Tensor):
+            outs, xs = [outs], [xs]
+        opts = _options(dist.ReduceScatterOptions, reduceOp=opts)
+        op = _OPS.get(opts.reduceOp.op)
+        if len(outs) != 1 or op is None or not _reducible(op, outs):
+            return self._by_gloo("reduce_scatter", opts, outs, outs, xs)
+        self._check_list("reduce_scatter", outs[0], xs[0], outs[0].numel())
+        return self._start(opts, outs, transfers.scatter_from_list, op, xs[0], outs[0])
+
+    def all_to_all_single(
+        self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], opts: Any = None
+    ) -> Any:
+        _check_fit("all_to_all", x, [out], None)
+        counts = self._counts(x, splits), self._counts(out, out_splits)
+        return self._start(opts, [out], transfers.exchange, x, out, *counts)
+
+    def alltoall(self, outs: list[Tensor], xs: list[Tensor], opts: Any = None) -> Any:
+        for tensors in (xs, outs):
+            self._check_list("all_to_all", xs[0], tensors, None)
+        return self._start(opts, outs, transfers.exchange_lists, xs, outs)
+
+    def barrier(self, opts: Any = None) -> Any:
+        timeout = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", None)
+        if timeout is None or timeout <= timedelta(0) or getattr(opts, "asyncOp", True):
+            return self._start(opts, [], transfers.barrier)
+        work = self._start(None, [], transfers.barrier)
+        work.wait(timeout)
+        return work
+
+    def reduce(self, tensors: Any, *rest: Any) -> Any:
+        return self._in_turn("reduce", tensors, tensors, *rest)
+
+    def gather(self, outs: Any, *rest: Any) -> Any:
+        return self._in_turn("gather", outs, outs, *rest)
+
+    def scatter(self, outs: Any, *rest: Any) -> Any:
+        return self._in_turn("scatter", outs, outs, *rest)
+
+    # The names that torch used before 2.13, and still answers to.
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    def _start(self, opts: Any, result: Any, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Run action(communicator, *arguments) in its turn: now, unless the call is async."""
+        refuse_forked_child(self)
+        communicator = self.__dict__.get("communicator")
+        if communicator is None:
+            raise RuntimeError("this process group has been destroyed")
+
+        def job() -> Any:
+            return action(communicator, *arguments) or result
+
+        if getattr(opts, "asyncOp", True):
+            return Queued(communicator.turns.submit(job), communicator)
+        with communicator.turns:
+            return Finished(job())
+
+    def _transfer(
+        self, call: Call, xs: list[Tensor], outs: list[Tensor], opts: Any, options: Any = None
+    ) -> Any:
+        def action(communicator: Communicator) -> None:
+            for x, out in pairs:
+                transfers.transfer(communicator, call, x, out, options)
+
+        pairs = list(zip(xs, outs, strict=True))
+        _check_dense(call.collective, [*xs, *outs])
+        return self._start(opts, outs, action)
+
+    def _gather_to_lists(self, lists: list[list[Tensor]], xs: list[Tensor], opts: Any) -> Any:
+        def action(communicator: Communicator) -> None:
+            for x, outs in zip(xs, lists, strict=True):
+                transfers.gather_to_list(communicator, x, outs)
+
+        for x, outs in zip(xs, lists, strict=True):
+            self._check_list("all_gather", x, outs, x.numel())
+        return self._start(opts, [out for outs in lists for out in outs], action)
+
+    def _by_gloo(self, method: str, opts: Any, result: Any, *arguments: Any) -> Any:
+        """A form that the engine lacks. It is announced, since a peer may be using the engine."""
+        nothing = torch.empty(0, dtype=torch.uint8, device=_CPU)
+
+        def action(communicator: Communicator) -> Any:
+            with communicator.calling("dist", _GLOO_ONLY, nothing, shape=()):
+                return _call_gloo(communicator, method, *arguments, *([opts] if opts else []))
+
+        return self._start(opts, result, action)
+
+    def _in_turn(self, method: str, result: Any, *arguments: Any) -> Any:
+        return self._start(arguments[-1], result, _call_gloo, method, *arguments)
+
+    def _check_list(self, name: str, like: Tensor, tensors: list[Tensor], numel: Any) -> None:
+        if len(tensors) != self._size:
+            raise ValueError(f"{name}: the list has {len(tensors)} tensors for {self._size} ranks")
+        _check_fit(name, like, tensors, numel)
+
+    def _counts(self, x: Tensor, splits: Sequence[int]) -> list[int]:
+        """Elements for each rank, from rows for each rank."""
+        rows = x.shape[0] if x.ndim else 1
+        splits = list(splits) or [rows // self._size] * self._size
+        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
+            raise ValueError(
+                f"all_to_all: {splits} does not split {rows} rows over {self._size} ranks"
+            )
+        return [split * math.prod(x.shape[1:]) for split in splits]
+
+
+def _call_gloo(communicator: Communicator, method: str, *arguments: Any) -> Any:
+    """Return gloo's result where it is not the caller's own tensor, as for a sparse sum."""
+    work = getattr(communicator.gloo(), method)(*arguments)
+    work.wait()
+    return work.result() if method == "allreduce" else None
+
+
+def _listed(tensors: Any) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _options(kind: Any, **shorthand: Any) -> Any:
+    """ProcessGroup's methods also take an op or a root in place of their options."""
+    ((name, value),) = shorthand.items()
+    if isinstance(value, kind):
+        return value
+    options = kind()
+    if value is not None:
+        setattr(options, name, value)
+    return options
+
+
+def _reducible(op: str, tensors: list[Tensor]) -> bool:
+    return all(x.layout == torch.strided and can_reduce(x.dtype, op) for x in tensors)
+
+
+def _check_dense(name: str, tensors: list[Tensor]) -> None:
+    for x in tensors:
+        if not x.is_cpu or x.layout != torch.strided or x.is_quantized:
+            raise TypeError(
+                f'{name}: the "shm" backend takes dense CPU tensors, not {x.layout} on {x.device}'
+            )
+
+
+def _check_fit(name: str, like: Tensor, tensors: list[Tensor], numel: int | None) -> None:
+    _check_dense(name, [like, *tensors])
+    for x in tensors:
+        if x.dtype != like.dtype or numel not in (None, x.numel()):
+            wanted = like.dtype if numel is None else f"{numel} x {like.dtype}"
+            raise ValueError(f"{name}: expected a tensor of {wanted}, not {x.numel()} x {x.dtype}")

@@ -1,0 +1,93 @@
+"""torch.distributed's forms of the collectives, in terms of a communicator's.
+
+These write into the caller's tensors as gloo does: outside autograd, and without bumping their
+version counters.
+"""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..calls import Call
+from ..communicator import Communicator
+from ..replay import remember
+from ..tensors import overlap, plain, writable
+
+
+def transfer(
+    communicator: Communicator, call: Call, x: Tensor, out: Tensor, options: Hashable = None
+) -> None:
+    source = plain(x)
+    direct = writable(out) and _may_share(communicator, call, source, out)
+    result = communicator.run(call, source.view(-1), out.data.view(-1) if direct else None)
+    if not direct:
+        _assign(out, result)
+    if options is not None:
+        remember(options, communicator, call, source, out)
+
+
+def gather_to_list(communicator: Communicator, x: Tensor, outs: Sequence[Tensor]) -> None:
+    stacked = communicator.run(Call("all_gather"), plain(x).view(1, -1))
+    for out, block in zip(outs, stacked, strict=True):
+        _assign(out, block)
+
+
+def scatter_from_list(
+    communicator: Communicator, op: str, xs: Sequence[Tensor], out: Tensor
+) -> None:
+    transfer(communicator, Call("reduce_scatter", op), _joined(xs), out)
+
+
+def exchange(
+    communicator: Communicator, x: Tensor, out: Tensor, sends: list[int], receives: list[int]
+) -> None:
+    """All-to-all, with these numbers of elements for each rank."""
+    source, call = plain(x).view(-1), Call("all_to_all with splits")
+    direct = writable(out) and not overlap(source, out)
+    result = out.data.view(-1) if direct else source.new_empty(out.numel())
+    name = communicator.explain(call, (), x.dtype, x.device).route
+    # Each rank may have another size, so its fingerprint has none.
+    with communicator.calling(name, call, x, shape=None if name == "shm" else ()) as route:
+        if name == "local":
+            result.copy_(source)
+        else:
+            route.exchange(source, result, sends, receives)
+    if not direct:
+        _assign(out, result)
+
+
+def exchange_lists(
+    communicator: Communicator, xs: Sequence[Tensor], outs: Sequence[Tensor]
+) -> None:
+    receives = [out.numel() for out in outs]
+    result = xs[0].new_empty(sum(receives))
+    exchange(communicator, _joined(xs), result, [x.numel() for x in xs], receives)
+    for out, block in zip(outs, result.split(receives), strict=True):
+        _assign(out, block)
+
+
+def barrier(communicator: Communicator) -> None:
+    call, nothing = Call("barrier"), torch.empty(0, dtype=torch.uint8, device="cpu")
+    name = communicator.explain(call, (), nothing.dtype, nothing.device).route
+    with communicator.calling(name, call, nothing, shape=()):
+        if name == "dist":
+            communicator.gloo().barrier().wait()
+
+
+def _may_share(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> bool:
+    """Whether the two lie apart, or the smaller is this rank's own block of the larger."""
+    if not overlap(x, out):
+        return True
+    small, large = (out, x) if call.collective == "reduce_scatter" else (x, out)
+    place = communicator.members.rank if small.numel() != large.numel() else 0
+    return small.data_ptr() == large.data_ptr() + place * small.nbytes
+
+
+def _joined(xs: Sequence[Tensor]) -> Tensor:
+    return torch.cat([plain(x).view(-1) for x in xs])
+
+
+def _assign(out: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(out.is_inference()):
+        out.data.copy_(values.view(out.shape))

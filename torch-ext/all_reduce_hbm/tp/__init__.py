@@ -1,0 +1,1 @@
+"""Tensor parallelism on top of the collectives: fused operations, modules and whole models."""
