@@ -1,50 +1,18 @@
 // The `_core` module: one Engine per segment, on CPython's stable ABI. It trusts its one caller,
 // routes/shm, with raw pointers. `_core.pyi` describes the methods.
-#define PY_SSIZE_T_CLEAN
-#define Py_LIMITED_API 0x030a0000
-#include <Python.h>
+#include "engine.h"
+#include "replay.h"
+
 #include <fcntl.h>
-#include <sys/mman.h>
 
 #include <cstring>
 #include <new>
-
-#include "algorithms.h"
 
 namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps of an algorithm or a fingerprint.
 constexpr long kProtocol = 1;
-
-constexpr size_t kThreadedBytes = 256 << 10;
-constexpr size_t kHugePage = 2 << 20;
-
-enum class Kind : uint64_t { announce, all_reduce, all_gather, reduce_scatter, all_to_all, broadcast };
-
-// A call without its pointers, as routes/shm/plans.py packs it.
-struct Plan {
-  Fingerprint fingerprint;
-  Kind kind;
-  Type type;
-  Op op;
-  Block block;
-  uint64_t root;
-  uint64_t fresh_bytes;  // the output's size if it was allocated for this call, else 0
-};
-
-struct Engine {
-  PyObject base;
-  PyObject* segment;  // keeps the mapping and the descriptor alive
-  PyObject* count_threads;
-  int descriptor;
-  bool busy;               // guarded by the GIL
-  PyThreadState* sleeper;  // the calling thread, while it has released the GIL
-  Channel channel;
-  Collectives collectives;
-};
-
-Engine& engine_of(void* self) { return *static_cast<Engine*>(self); }
 
 // Each rank holds a POSIX lock on the byte of the segment at its rank. The kernel drops it when
 // the process ends, and unlike a socket or a pipe it is not inherited by a forked child.
@@ -65,81 +33,17 @@ bool interrupted(void* self) {
   return raised;
 }
 
-// Page faults on a new output cost several times the collective, unless its pages are huge.
-void prefer_huge_pages(char* start, size_t bytes) {
-  if (bytes < 2 * kHugePage) return;
-  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
-  madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
-
-// Runs `body` without the GIL. Returns whether it succeeded, or null if a signal handler raised.
-template <class Body>
-PyObject* without_gil(Engine& engine, size_t bytes, const Body& body) {
-  if (PyErr_Occurred()) return nullptr;  // An argument did not convert.
-  unsigned threads = 1;
-  if (bytes >= kThreadedBytes && engine.collectives.workers.parallel) {
-    PyObject* count = PyObject_CallNoArgs(engine.count_threads);
-    if (!count) return nullptr;
-    threads = static_cast<unsigned>(PyLong_AsUnsignedLongMask(count));
-    Py_DECREF(count);
-  }
-  if (engine.busy) {
-    PyErr_SetString(PyExc_RuntimeError,
-                    "a collective was called while this thread is inside another on the same "
-                    "group, as from a signal handler; call it after the first has returned");
-    return nullptr;
-  }
-  engine.busy = true;
-  engine.collectives.workers.threads = threads;
-  engine.sleeper = PyEval_SaveThread();
-  const bool succeeded = body();
-  PyEval_RestoreThread(engine.sleeper);
-  engine.busy = false;
-  return PyErr_Occurred() ? nullptr : PyBool_FromLong(succeeded);
-}
-
-// Copies a bytes object of exactly `bytes` into `to`.
-bool unpack(PyObject* packed, void* to, size_t bytes) {
-  char* from;
-  Py_ssize_t length;
-  if (PyBytes_AsStringAndSize(packed, &from, &length) != 0) return false;
-  if (static_cast<size_t>(length) != bytes) {
-    PyErr_SetString(PyExc_ValueError, "the native core does not match this package; rebuild it");
-    return false;
-  }
-  std::memcpy(to, from, bytes);
-  return true;
-}
-
 char* pointer(unsigned long long address) { return reinterpret_cast<char*>(address); }
 
-bool execute(Engine& engine, const Plan& plan, const char* in, char* out) {
-  if (!engine.channel.begin(plan.fingerprint)) return false;
-  prefer_huge_pages(out, plan.fresh_bytes);
-  Collectives& run = engine.collectives;
-  const size_t bytes = plan.block.bytes();
-  switch (plan.kind) {
-    case Kind::all_reduce: return run.all_reduce(in, out, bytes, plan.type, plan.op);
-    case Kind::all_gather: return run.all_gather(in, out, plan.block);
-    case Kind::reduce_scatter: return run.reduce_scatter(in, out, plan.block, plan.type, plan.op);
-    case Kind::broadcast: return run.broadcast(in, out, bytes, plan.root);
-    case Kind::all_to_all: {
-      Span spans[kMaxRanks];
-      for (size_t rank = 0; rank < engine.channel.size(); ++rank) spans[rank] = {rank * bytes, bytes};
-      return run.all_to_all(in, out, spans, spans, bytes);
-    }
-    default: return engine.channel.exchange();
-  }
-}
-
-PyObject* run(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 3) return PyErr_Format(PyExc_TypeError, "run() takes 3 arguments");
+PyObject* run(PyObject* self, PyObject* args) {
+  PyObject* packed_plan;
+  unsigned long long in = 0, out = 0, residual = 0, weight = 0, normed = 0;
   Plan plan;
-  if (!unpack(args[0], &plan, sizeof plan)) return nullptr;
-  const auto* in = static_cast<const char*>(PyLong_AsVoidPtr(args[1]));
-  auto* out = static_cast<char*>(PyLong_AsVoidPtr(args[2]));
-  Engine& engine = engine_of(self);
-  return without_gil(engine, plan.block.bytes(), [&] { return execute(engine, plan, in, out); });
+  if (!PyArg_ParseTuple(args, "O|KKKKK", &packed_plan, &in, &out, &residual, &weight, &normed) ||
+      !unpack(packed_plan, &plan, sizeof plan))
+    return nullptr;
+  return execute(engine_of(self), plan,
+                 {pointer(in), pointer(out), pointer(residual), pointer(weight), pointer(normed)});
 }
 
 PyObject* run_uneven(PyObject* self, PyObject* args) {
@@ -156,29 +60,6 @@ PyObject* run_uneven(PyObject* self, PyObject* args) {
   return without_gil(engine, spans[size - 1].offset + spans[size - 1].bytes, [&] {
     return engine.channel.begin(plan.fingerprint) &&
            engine.collectives.all_to_all_uneven(pointer(in), pointer(out), spans, spans + size);
-  });
-}
-
-PyObject* run_norm(PyObject* self, PyObject* args) {
-  PyObject* packed_plan;
-  unsigned long long in, hidden, residual, weight, normed;
-  unsigned weight_type;
-  float eps;
-  Plan plan;
-  if (!PyArg_ParseTuple(args, "OKKKKKIf", &packed_plan, &in, &hidden, &residual, &weight, &normed,
-                        &weight_type, &eps) ||
-      !unpack(packed_plan, &plan, sizeof plan))
-    return nullptr;
-  const Norm norm = {plan.type, static_cast<Type>(weight_type),
-                     plan.block.row_bytes / size_of(plan.type), eps,
-                     pointer(hidden), pointer(residual), pointer(weight), pointer(normed)};
-  Engine& engine = engine_of(self);
-  return without_gil(engine, plan.block.bytes(), [&] {
-    prefer_huge_pages(norm.hidden, plan.fresh_bytes);
-    prefer_huge_pages(norm.normed, plan.fresh_bytes);
-    return engine.channel.begin(plan.fingerprint) &&
-           engine.collectives.all_reduce(pointer(in), norm.hidden, plan.block.bytes(), plan.type,
-                                         Op::sum, &norm);
   });
 }
 
@@ -290,9 +171,8 @@ PyObject* isa(PyObject*, PyObject* index) {
 }
 
 PyMethodDef engine_methods[] = {
-    {"run", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(run)), METH_FASTCALL, nullptr},
+    {"run", run, METH_VARARGS, nullptr},
     {"run_uneven", run_uneven, METH_VARARGS, nullptr},
-    {"run_norm", run_norm, METH_VARARGS, nullptr},
     {"reduce_rows", reduce_rows, METH_VARARGS, nullptr},
     {"post", post, METH_NOARGS, nullptr},
     {"wait", wait, METH_NOARGS, nullptr},
@@ -310,10 +190,13 @@ PyType_Spec engine_spec = {"_core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT
 
 int fill_module(PyObject* module) {
   PyObject* engine_type = PyType_FromSpec(&engine_spec);
+  PyObject* replays_type = PyType_FromSpec(&replays_spec);
   const bool failed = PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
+                      PyModule_AddObjectRef(module, "Replays", replays_type) != 0 ||
                       PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||
                       PyModule_AddIntConstant(module, "MAX_RANKS", kMaxRanks) != 0;
   Py_XDECREF(engine_type);
+  Py_XDECREF(replays_type);
   return failed ? -1 : 0;
 }
 

@@ -4,6 +4,7 @@ Tensors are passed as addresses. A method that returns False has failed: see `En
 """
 
 from collections.abc import Callable
+from typing import Any
 
 PROTOCOL: int
 MAX_RANKS: int
@@ -30,20 +31,8 @@ class Engine:
         parallel: int,
         count_threads: Callable[[], int],
     ) -> None: ...
-    def run(self, plan: bytes, x: int, out: int, /) -> bool: ...
+    def run(self, plan: bytes, x: int = 0, out: int = 0, residual: int = 0, weight: int = 0, normed: int = 0, /) -> bool: ...
     def run_uneven(self, plan: bytes, x: int, out: int, spans: bytes, /) -> bool: ...
-    def run_norm(
-        self,
-        plan: bytes,
-        x: int,
-        hidden: int,
-        residual: int,
-        weight: int,
-        normed: int,
-        weight_type: int,
-        eps: float,
-        /,
-    ) -> bool: ...
     def reduce_rows(
         self,
         first: int,
@@ -66,3 +55,11 @@ class Engine:
 
     def traffic(self) -> tuple[int, int, int]:
         """Steps taken, and bytes written to and read from the segment."""
+
+class Replays:
+    """See replay.py. `tensors` is x, and optionally out, residual and weight."""
+
+    def __init__(self, *setup: object) -> None: ...
+    def key(self, options: object, /, *tensors: object) -> bytes | None: ...
+    def run(self, options: object, /, *tensors: object) -> Any: ...
+    def count(self) -> int: ...

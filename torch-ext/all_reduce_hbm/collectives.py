@@ -8,7 +8,6 @@ is Trainium's logical NeuronCore count, detected when None. N is the number of r
 from typing import Any
 
 from torch import Tensor
-from torch._C import _increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import autograd
@@ -17,7 +16,7 @@ from .checks import check_no_grad, check_tensor, checked, checked_members, needs
 from .dispatch import run
 from .groups import Ranks
 from .registry import communicator_of
-from .replay import key_of, replay
+from .replay import replay
 from .routing import Explanation
 from .tensors import check_out
 
@@ -37,13 +36,9 @@ def all_reduce(
     is the identity, and that of avg divides by N. On Trainium, `retile=True` sends any multiple
     of 128 elements to the kernel, whatever its row count, at one compile for each size.
     """
-    options = None
-    if not is_dynamo_compiling():
-        options = "all_reduce", None if ranks is None else key_of(ranks), lnc, op, retile
-        if (y := replay(options, x, out)) is not None:
-            if out is not None:
-                _increment_version((out,))
-            return y
+    options = "all_reduce", ranks, lnc, op, retile
+    if not is_dynamo_compiling() and (y := replay(options, x, out)) is not None:
+        return y
     members, call = checked("all_reduce", x, ranks, lnc, op=op, retile=retile)
     if out is not None:
         check_tensor("out", out)
@@ -88,8 +83,8 @@ def reduce_scatter(
     x: Tensor, ranks: Ranks = None, lnc: int | None = None, *, dim: int = 0, op: str = "sum"
 ) -> Tensor:
     """Return all_reduce(x, op=op).chunk(N, dim)[this rank]. The backward is `all_gather`."""
-    options = None if is_dynamo_compiling() else ("reduce_scatter", key_of(ranks), lnc, dim, op)
-    if options and (y := replay(options, x)) is not None:
+    options = "reduce_scatter", ranks, lnc, dim, op
+    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
         return y
     members, call = checked("reduce_scatter", x, ranks, lnc, op=op, dim=dim)
     if not needs_grad(x):
@@ -101,8 +96,8 @@ def reduce_scatter(
 
 def all_to_all(x: Tensor, ranks: Ranks = None, lnc: int | None = None) -> Tensor:
     """Return cat([x.chunk(N)[this rank] on each rank]). It is its own backward."""
-    options = None if is_dynamo_compiling() else ("all_to_all", key_of(ranks), lnc)
-    if options and (y := replay(options, x)) is not None:
+    options = "all_to_all", ranks, lnc
+    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
         return y
     members, call = checked("all_to_all", x, ranks, lnc)
     if not needs_grad(x):
@@ -112,8 +107,8 @@ def all_to_all(x: Tensor, ranks: Ranks = None, lnc: int | None = None) -> Tensor
 
 def broadcast(x: Tensor, src: int, ranks: Ranks = None) -> Tensor:
     """Return a copy of the `x` of global rank `src`. The others' `x` gives the shape and dtype."""
-    options = None if is_dynamo_compiling() else ("broadcast", key_of(ranks), src)
-    if options and (y := replay(options, x)) is not None:
+    options = "broadcast", ranks, src
+    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
         return y
     members, call = checked("broadcast", x, ranks, src=src)
     check_no_grad(x, "broadcast")
@@ -151,8 +146,8 @@ _OPTIONS = {
 
 
 def _gather(pair: Any, x: Tensor, ranks: Ranks, lnc: int | None, dim: int) -> Tensor:
-    options = None if is_dynamo_compiling() else ("all_gather", key_of(ranks), lnc, dim)
-    if options and (y := replay(options, x)) is not None:
+    options = "all_gather", ranks, lnc, dim
+    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
         return y
     members, call = checked("all_gather", x, ranks, lnc, dim=dim)
     if x.ndim == 0:

@@ -1,7 +1,5 @@
 """The raw collective, below autograd: run a checked call now, or record it in a traced graph."""
 
-from collections.abc import Hashable
-
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
@@ -9,7 +7,7 @@ from torch._subclasses import FakeTensor
 from .calls import Call
 from .groups import Members
 from .registry import communicator_of
-from .replay import remember
+from .replay import Options, remember
 from .tensors import plain, writable
 
 
@@ -25,7 +23,7 @@ def is_traced(x: Tensor) -> bool:
 
 
 def run(
-    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Hashable = None
+    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Options | None = None
 ) -> Tensor:
     """Return the result, in `out` if given. With `options`, later calls can be replayed."""
     if not is_traced(x):
@@ -37,7 +35,7 @@ def run(
 
 
 def run_now(
-    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Hashable = None
+    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Options | None = None
 ) -> Tensor:
     communicator = communicator_of(members)
     source = plain(x)
@@ -49,5 +47,5 @@ def run_now(
     else:
         result = out.copy_(communicator.run(call, source))
     if options is not None:
-        remember(options, communicator, call, source, out)
+        remember(options, communicator, call, x, out, bumps=out is not None)
     return result

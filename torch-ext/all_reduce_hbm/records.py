@@ -1,18 +1,21 @@
 """What a user can see of past calls: the counts behind `stats`, and profiler events."""
 
 import contextlib
+from collections.abc import Callable
 
 from torch import Tensor
 from torch.autograd import profiler
 
 counts = dict.fromkeys(("nki", "shm", "staged", "dist", "local"), 0)
 
+count_replays: Callable[[], int] = int  # Calls on `shm` that the core has counted for itself.
+
 _NOTHING = contextlib.nullcontext()
 
 
 def stats() -> dict[str, int]:
     """Return how many calls each route has been given in this process."""
-    return dict(counts)
+    return {**counts, "shm": counts["shm"] + count_replays()}
 
 
 def recorded(collective: str, route: str, x: Tensor) -> contextlib.AbstractContextManager[object]:

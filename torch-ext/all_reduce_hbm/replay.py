@@ -1,106 +1,98 @@
 """The short way into the engine, for a call like one that has already run on `shm`.
 
 At decode sizes, checking the arguments and choosing the route takes several times as long as the
-collective. Their outcome depends only on the options, the shape and the dtype, so it is kept under
-those. What is left to check is the state of the tensors and of torch. Anything unusual returns
-None, and the call goes the long way, which knows what to do or say about it.
+collective. Their outcome depends only on the options, the shapes and the dtypes, so it is kept
+under those, and replay.cpp checks what is left: the state of the tensors and of torch. For
+anything unusual `replay` returns None, and the call goes the long way, which knows what to do or
+say about it.
 """
 
-from collections.abc import Hashable
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+import torch
+from torch import Tensor
 from torch.autograd import forward_ad, profiler
-from torch.distributed import ProcessGroup
-from torch.distributed.distributed_c10d import _pg_map
+from torch.distributed import ProcessGroup, distributed_c10d
 
+from . import records
 from .calls import Call, result_shape
 from .communicator import Communicator
 from .groups import is_mesh
-from .records import counts
+from .routes.shm import native
+
+Options = tuple[Any, ...]  # All of a call's arguments but its tensors, as the caller gave them.
 
 _CAPACITY = 4096
-_entries: dict[Hashable, tuple[Any, ...]] = {}
+_entries: dict[bytes, tuple[Any, ...]] = {}  # `Entry` in replay.cpp.
+_watched: dict[int, weakref.ref] = {}  # Objects that keys name by their address.
 
-forget = _entries.clear
+
+def _new_replays() -> Any:
+    """None without the core, or on a torch that lacks something it reads."""
+    with contextlib.suppress(AttributeError, ValueError):
+        return native.core.Replays(  # `Setup` in replay.cpp.
+            *(Tensor, torch.nn.Parameter, Tensor.__dlpack_c_exchange_api__),
+            *(_entries, distributed_c10d._pg_map),
+            (torch._C._len_torch_dispatch_stack, torch._C._is_tracing),
+            (vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1),
+            *(torch.is_grad_enabled, torch._C._increment_version),
+            *(sys.intern("requires_grad"), Tensor.is_neg, sys.intern("new_empty")),
+        )
+    return None
 
 
-def key_of(ranks: Any) -> Hashable:
-    """`ranks` as part of a key, which must not keep a process group alive."""
-    if type(ranks) is list:
-        return tuple(map(key_of, ranks)) if ranks and type(ranks[0]) is list else tuple(ranks)
-    if isinstance(ranks, ProcessGroup):
-        return "group", id(ranks)
-    if type(ranks) in (tuple, range) or ranks is None:
-        return ranks
-    return key_of(ranks.get_group()) if is_mesh(ranks) and ranks.ndim == 1 else object()
+_replays = _new_replays()
+
+# replay(options, x, out=None, residual=None, weight=None) -> the result, or None
+replay: Callable[..., Any] = _replays.run if _replays else lambda *_: None
+if _replays:
+    records.count_replays = _replays.count
+
+
+def forget(*_: object) -> None:
+    _entries.clear()
+    _watched.clear()
 
 
 def remember(
-    options: Hashable, communicator: Communicator, call: Call, x: Tensor, out: Tensor | None
+    options: Options,
+    communicator: Communicator,
+    call: Call,
+    x: Tensor,
+    out: Tensor | None = None,
+    *norm: Any,
+    bumps: bool = False,
 ) -> None:
-    """Note that the call with these `options` has passed all checks, and has run."""
-    if not x.is_cpu or x.is_complex() or x.ndim == 0 or communicator.members.size == 1:
-        return
-    route = communicator.agreement.shm
-    if route is None or route.size != communicator.members.size:
+    """Note that this call has passed all checks, and has run.
+
+    `norm` is the residual, weight and eps of all_reduce_rmsnorm. `bumps` asks for `out`'s version
+    counter to go up.
+    """
+    route = communicator.agreement.shm if communicator.members.size > 1 else None
+    if not _replays or route is None or route.size != communicator.members.size:
         return
     if len(_entries) >= _CAPACITY:
         forget()
-    shape = result_shape(call, x.shape, route.size) if out is None else out.shape
+    key = _replays.key(options, x, out, *norm[:2])
+    if key is None or x.is_complex() or x.ndim == 0 or not _watch(options):
+        return
     turns = communicator.turns
-    _entries[options, x.shape, x.dtype, out is None] = (
-        *(route.engine.run, route.plan(call, x, out is None), shape, shape == x.shape),
-        *(communicator.owner, turns.lock, turns.pending, route.fail),
+    _entries[key] = (
+        *(route.engine, route.plan(call, x, out is None, *norm[1:])),
+        *(result_shape(call, x.shape, route.size), communicator.owner),
+        *(turns.lock.acquire, turns.lock.release, turns.pending, route.fail, bumps),
     )
 
 
-def replay(options: Hashable, x: Any, out: Any = None) -> Tensor | None:
-    if type(x) is not Tensor:
-        return None
-    try:
-        entry = _entries.get((options, x.shape, x.dtype, out is None))
-        if entry is None or not x.is_cpu or not x.is_contiguous() or x.is_neg():
-            return None
-        source = x.data_ptr()
-    except (TypeError, RuntimeError):  # Unhashable options, or a tensor without plain storage.
-        return None
-    run, plan, shape, same_shape, owner, lock, pending, fail = entry
-    if (
-        not source
-        or (x.requires_grad and is_grad_enabled())
-        or owner() not in _pg_map
-        or profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-    ):
-        return None
-    if out is None:
-        out = x.new_empty(*shape)
-        target = out.data_ptr()
-    elif out is x and same_shape:
-        target = source
-    elif not (target := _separate_output(out, shape, x, source)):
-        return None
-    with lock:
-        if pending:
-            return None
-        counts["shm"] += 1
-        if not run(plan, source, target):
-            fail(plan)
-    return out
-
-
-def _separate_output(out: Any, shape: tuple[int, ...], x: Tensor, source: int) -> int:
-    """The address of `out` if it is plain, fits and lies apart from `x`, else 0."""
-    try:
-        if type(out) is not Tensor or out.shape != shape or out.dtype is not x.dtype:
-            return 0
-        if not out.is_cpu or not out.is_contiguous() or out.is_neg() or out.requires_grad:
-            return 0
-        target = out.data_ptr()
-    except RuntimeError:
-        return 0
-    return target if target >= source + x.nbytes or source >= target + out.nbytes else 0
+def _watch(option: Any) -> bool:
+    """Whether a key can stand for `option`: by its value, or by its address while it lives."""
+    if type(option) in (tuple, list):
+        return all(map(_watch, option))
+    if isinstance(option, ProcessGroup) or is_mesh(option):
+        _watched[id(option)] = weakref.ref(option, forget)
+        return True
+    return option is None or type(option) in (bool, int, float, str, range)

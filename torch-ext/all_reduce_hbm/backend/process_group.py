@@ -24,6 +24,7 @@ from .work import Finished, Queued
 
 _CPU = torch.device("cpu")
 _OPS = {ReduceOp.SUM: "sum", ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
+_DONE = Finished([])  # For a replayed call with async_op=False, whose caller only waits.
 _GLOO_ONLY = Call("a reduction that only gloo has")
 
 
@@ -32,7 +33,7 @@ class ShmProcessGroup(ProcessGroup):
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
         ranks = tuple(options.global_ranks_in_group or range(size))
-        self._store, self._key, self._size = options.store, ("backend", id(self)), size
+        self._store, self._size = options.store, size
         self.communicator = Communicator(
             Members(ranks, rank, options.group_id), self, self._store, options.timeout.total_seconds()
         )
@@ -62,9 +63,9 @@ class ShmProcessGroup(ProcessGroup):
         if len(tensors) != 1:
             return self._by_gloo("allreduce", opts, tensors, tensors)
         x, op = tensors[0], _OPS.get(opts.reduceOp.op)
-        options = self._key, "all_reduce", op
+        options = self, "all_reduce", op
         if not opts.asyncOp and replay(options, x, x) is not None:
-            return Finished(tensors)
+            return _DONE
         if op is None or not _reducible(op, tensors):
             return self._by_gloo("allreduce", opts, tensors, tensors)
         return self._transfer(Call("all_reduce", op), tensors, tensors, opts, options)
@@ -82,17 +83,17 @@ class ShmProcessGroup(ProcessGroup):
         if len(tensors) != 1:
             return self._by_gloo("broadcast", opts, tensors, tensors)
         root = opts.rootRank
-        options = self._key, "broadcast", root
+        options = self, "broadcast", root
         if not opts.asyncOp and replay(options, tensors[0], tensors[0]) is not None:
-            return Finished(tensors)
+            return _DONE
         if not 0 <= root < self._size:
             raise ValueError(f"broadcast: root {root} is outside a group of {self._size} ranks")
         return self._transfer(Call("broadcast", root=root), tensors, tensors, opts, options)
 
     def all_gather_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
-        options = self._key, "all_gather"
+        options = self, "all_gather"
         if opts and not opts.asyncOp and replay(options, x, out) is not None:
-            return Finished([out])
+            return _DONE
         return self.all_gather_single_coalesced([out], [x], opts, options)
 
     def all_gather_single_coalesced(
@@ -114,9 +115,9 @@ class ShmProcessGroup(ProcessGroup):
 
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         opts = opts or dist.ReduceScatterOptions()
-        options = self._key, "reduce_scatter", _OPS.get(opts.reduceOp.op)
+        options = self, "reduce_scatter", _OPS.get(opts.reduceOp.op)
         if not opts.asyncOp and replay(options, x, out) is not None:
-            return Finished([out])
+            return _DONE
         return self.reduce_scatter_single_coalesced([out], [x], opts, options)
 
     def reduce_scatter_single_coalesced(

@@ -4,19 +4,19 @@ These write into the caller's tensors as gloo does: outside autograd, and withou
 version counters.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ..calls import Call
 from ..communicator import Communicator
-from ..replay import remember
+from ..replay import Options, remember
 from ..tensors import overlap, plain, writable
 
 
 def transfer(
-    communicator: Communicator, call: Call, x: Tensor, out: Tensor, options: Hashable = None
+    communicator: Communicator, call: Call, x: Tensor, out: Tensor, options: Options | None = None
 ) -> None:
     source = plain(x)
     direct = writable(out) and _may_share(communicator, call, source, out)
@@ -24,7 +24,7 @@ def transfer(
     if not direct:
         _assign(out, result)
     if options is not None:
-        remember(options, communicator, call, source, out)
+        remember(options, communicator, call, x, out)
 
 
 def gather_to_list(communicator: Communicator, x: Tensor, outs: Sequence[Tensor]) -> None:

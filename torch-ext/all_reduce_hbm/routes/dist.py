@@ -24,8 +24,8 @@ _MOVABLE = (*FLOATS, torch.int32, torch.int64)
 _SIGN = -(2**63)
 
 # torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> ProcessGroup:
@@ -64,7 +64,7 @@ class DistRoute(StackedRoute):
     def reduce_scatter(self, call: Call, stacked: Tensor) -> Tensor:
         def reduce(rows: Tensor, op: str) -> Tensor:
             result = rows.new_empty(rows.shape[1:])
-            _reduce_scatter(result.view(-1), rows.view(-1), _OPS[op], self.group)
+            reduce_scatter_single(result.view(-1), rows.view(-1), _OPS[op], self.group)
             return result
 
         rows = stacked.view(self.size, -1)
@@ -72,7 +72,7 @@ class DistRoute(StackedRoute):
 
     def all_gather(self, call: Call, x: Tensor) -> Tensor:
         stacked = x.new_empty((self.size, *x.shape))
-        _all_gather(_movable(stacked), _movable(x), self.group)
+        all_gather_single(_movable(stacked), _movable(x), self.group)
         return stacked
 
     def all_to_all(self, call: Call, stacked: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ class DistRoute(StackedRoute):
             stacked = whole.movedim(1, 0).contiguous().view(-1)
             stacked = stacked.float() if op == "avg" and out.element_size() == 2 else stacked
             total = stacked.new_empty(out.shape)
-            work = _reduce_scatter(total.view(-1), stacked, group=self.group, async_op=True)
+            work = reduce_scatter_single(total.view(-1), stacked, group=self.group, async_op=True)
             started.append((work, total, out))
         for work, total, out in started:
             work.wait()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.compiler import is_dynamo_compiling
 
 from ..autograd import CopyToGroup
 from ..calls import Call
@@ -12,6 +13,7 @@ from ..checks import check_tensor, checked, needs_grad
 from ..dispatch import is_traced, run, run_now
 from ..groups import Members, Ranks
 from ..registry import communicator_of
+from ..replay import Options, remember, replay
 from ..tensors import check_like, plain
 
 _NATIVE = (torch.bfloat16, torch.float16, torch.float32)
@@ -25,11 +27,14 @@ def all_reduce_rmsnorm(
     `x` and `residual` are [..., hidden], and `weight` is [hidden], of any float dtype. The norm is
     computed in at least fp32, and rounded once to the dtype of `x`.
     """
+    options = "all_reduce_rmsnorm", ranks, eps
+    if not is_dynamo_compiling() and (y := replay(options, x, None, residual, weight)) is not None:
+        return y
     members, call = checked("all_reduce", x, ranks)
     _check(x, residual, weight, eps)
     if needs_grad(x, residual, weight):
         return AllReduceRmsnorm.apply(x, residual, weight, members, call, eps)
-    return _forward(x, residual, weight, members, call, eps)
+    return _forward(x, residual, weight, members, call, eps, options)
 
 
 class AllReduceRmsnorm(Function):
@@ -62,25 +67,29 @@ class AllReduceRmsnorm(Function):
 
 
 def run_rmsnorm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, eps: float, options: Options | None = None
 ) -> tuple[Tensor, Tensor]:
     communicator, call = communicator_of(members), Call("all_reduce")
     route = communicator.explain(call, x.shape, x.dtype, x.device).route
-    residual = None if residual is None else plain(residual)
+    added = None if residual is None else plain(residual)
     if route != "shm" or x.dtype not in _NATIVE:
-        return _add_and_norm(run_now(x, members, call), residual, weight.detach(), eps)
-    x, weight = plain(x), plain(weight if weight.dtype == x.dtype else weight.float())
-    with communicator.calling(route, Call("all_reduce_rmsnorm"), x, None) as shm:
-        return shm.rmsnorm(x, residual, weight, eps)
+        return _add_and_norm(run_now(x, members, call), added, weight.detach(), eps)
+    call = Call("all_reduce_rmsnorm", dim=x.ndim - 1)
+    source, scale = plain(x), plain(weight if weight.dtype == x.dtype else weight.float())
+    with communicator.calling(route, call, x, None) as shm:
+        results = shm.rmsnorm(call, source, added, scale, eps)
+    if options is not None and scale.dtype == weight.dtype:
+        remember(options, communicator, call, x, None, residual, weight, eps)
+    return results
 
 
 def _forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, call: Call, eps: float
+    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, call: Call, eps: float, options: Options | None = None
 ) -> tuple[Tensor, Tensor]:
     if not x.is_cpu:
         return _add_and_norm(run(x, members, call), residual, weight, eps)
     if not is_traced(x):
-        return run_rmsnorm(x, residual, weight, members, eps)
+        return run_rmsnorm(x, residual, weight, members, eps, options)
     from . import ops
 
     return ops.all_reduce_rmsnorm(x, residual, weight, *members[:3], eps)

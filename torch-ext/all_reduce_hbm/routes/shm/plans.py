@@ -1,4 +1,4 @@
-"""A call as the engine takes it: `Plan` in binding.cpp, which starts with the fingerprint."""
+"""A call as the engine takes it: `Plan` in engine.h, which starts with the fingerprint."""
 
 import math
 import struct
@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ...calls import COLLECTIVES, FLOATS, INTEGERS, OPS, REDUCING, Call, result_shape
+from ...calls import COLLECTIVES, FLOATS, INTEGERS, OPS, Call, result_shape
 
 TYPES = {dtype: code for code, dtype in enumerate((*FLOATS, *INTEGERS))}
 
-_KINDS = ("announce", *COLLECTIVES)
+_KINDS = ("announce", *COLLECTIVES, "all_reduce_rmsnorm")
 _NAMES = (
     *COLLECTIVES,
     *("all_gather_matmul", "matmul_reduce_scatter", "all_reduce_rmsnorm"),
@@ -19,27 +19,25 @@ _NAMES = (
 )
 _ROUTES = ("shm", "dist", "nki", "staged")
 _FINGERPRINT = struct.Struct("=BBBBIQQ")  # name, route, op, root, dtype, elements, rows
-_WORK = struct.Struct("=QIIQQQQ")  # kind, type, op, rows, row bytes, root, fresh bytes
+_WORK = struct.Struct("=QIIQQQQIf")  # kind, type, op, block, root, fresh bytes, weight type, eps
 FINGERPRINT_BYTES = _FINGERPRINT.size
 
 
-def plan(call: Call, shape: Sequence[int], dtype: torch.dtype, size: int, fresh: bool) -> bytes:
+def plan(call: Call, shape: Sequence[int], dtype: torch.dtype, size: int, fresh: bool, weight_dtype: torch.dtype = torch.float32, eps: float = 0) -> bytes:
     """`fresh` says that the output's pages have not been touched yet."""
     elements, rows = _measure(call, shape)
     scattered = call.collective in ("reduce_scatter", "all_to_all")
     block_bytes = elements // (size if scattered else 1) * dtype.itemsize
     fresh_bytes = math.prod(result_shape(call, shape, size)) * dtype.itemsize if fresh else 0
-    kind = {"all_reduce_rmsnorm": "all_reduce"}.get(call.collective, call.collective)
-    arithmetic = arithmetic_of(dtype, call.op) if kind in REDUCING else (0, 0)
+    arithmetic = arithmetic_of(dtype, call.op) if "reduce" in call.collective else (0, 0)
     block = rows, block_bytes // max(rows, 1)
-    work = _WORK.pack(_KINDS.index(kind), *arithmetic, *block, call.root, fresh_bytes)
+    work = _WORK.pack(_KINDS.index(call.collective), *arithmetic, *block, call.root, fresh_bytes, TYPES[weight_dtype], eps)
     return _fingerprint(call, "shm", dtype, elements, rows) + work
 
 
 def announcement(call: Call, shape: Sequence[int], dtype: torch.dtype, route: str) -> bytes:
     """A plan that only compares fingerprints, for a call whose data moves some other way."""
-    work = _WORK.pack(_KINDS.index("announce"), 0, 0, 0, 0, 0, 0)
-    return _fingerprint(call, route, dtype, *_measure(call, shape)) + work
+    return _fingerprint(call, route, dtype, *_measure(call, shape)) + bytes(_WORK.size)
 
 
 def arithmetic_of(dtype: torch.dtype, op: str) -> tuple[int, int]:

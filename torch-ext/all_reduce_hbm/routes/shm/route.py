@@ -40,8 +40,9 @@ class ShmRoute:
         self._failure: tuple[type[CollectiveError], str] | None = None
         self._announced = b""
 
-    def plan(self, call: Call, x: Tensor, fresh: bool) -> bytes:
-        return plans.plan(call, x.shape, x.dtype, self.size, fresh)
+    def plan(self, call: Call, x: Tensor, fresh: bool, weight: Tensor | None = None, eps: float = 0) -> bytes:
+        weight_dtype = torch.float32 if weight is None else weight.dtype
+        return plans.plan(call, x.shape, x.dtype, self.size, fresh, weight_dtype, eps)
 
     def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
         plan = self.plan(call, x, out is None)
@@ -54,7 +55,7 @@ class ShmRoute:
     def announce(self, call: Call, shape: Sequence[int], dtype: torch.dtype, route: str) -> None:
         """Wait until every rank has come to the same call."""
         self._announced = plans.announcement(call, shape, dtype, route)
-        if not self.engine.run(self._announced, 0, 0):
+        if not self.engine.run(self._announced):
             self.fail(self._announced)
 
     def fail(self, plan: bytes) -> NoReturn:
@@ -66,13 +67,13 @@ class ShmRoute:
         raise self._failure[0](self._failure[1])
 
     def rmsnorm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+        self, call: Call, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        plan = self.plan(Call("all_reduce_rmsnorm", dim=x.ndim - 1), x, True)
-        normed, hidden = torch.empty_like(x), torch.empty_like(x)
+        plan = self.plan(call, x, True, weight, eps)
+        normed, hidden = x.new_empty(x.shape), x.new_empty(x.shape)
         added = 0 if residual is None else residual.data_ptr()
         pointers = x.data_ptr(), hidden.data_ptr(), added, weight.data_ptr(), normed.data_ptr()
-        if not self.engine.run_norm(plan, *pointers, plans.TYPES[weight.dtype], eps):
+        if not self.engine.run(plan, *pointers):
             self.fail(plan)
         return normed, hidden
 

@@ -1,0 +1,91 @@
+#include "engine.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+namespace arh {
+namespace {
+
+constexpr size_t kThreadedBytes = 128 << 10;
+constexpr size_t kHugePage = 2 << 20;
+
+// Page faults on a new output cost several times the collective, unless its pages are huge.
+void prefer_huge_pages(char* start, size_t bytes) {
+  if (!start || bytes < 2 * kHugePage) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePage;
+  madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
+  const auto [in, out, residual, weight, normed] = buffers;
+  if (!engine.channel.begin(plan.fingerprint)) return false;
+  prefer_huge_pages(out, plan.fresh_bytes);
+  prefer_huge_pages(normed, plan.fresh_bytes);
+  Collectives& run = engine.collectives;
+  const size_t bytes = plan.block.bytes();
+  switch (plan.kind) {
+    case Kind::all_reduce: return run.all_reduce(in, out, bytes, plan.type, plan.op);
+    case Kind::all_gather: return run.all_gather(in, out, plan.block);
+    case Kind::reduce_scatter: return run.reduce_scatter(in, out, plan.block, plan.type, plan.op);
+    case Kind::broadcast: return run.broadcast(in, out, bytes, plan.root);
+    case Kind::all_to_all: {
+      Span spans[kMaxRanks];
+      for (size_t rank = 0; rank < engine.channel.size(); ++rank)
+        spans[rank] = {rank * bytes, bytes};
+      return run.all_to_all(in, out, spans, spans, bytes);
+    }
+    case Kind::all_reduce_rmsnorm: {
+      const size_t width = plan.block.row_bytes / size_of(plan.type);
+      const Norm norm = {plan.type, plan.weight_type, width, plan.eps, out, residual, weight, normed};
+      return run.all_reduce(in, out, bytes, plan.type, Op::sum, &norm);
+    }
+    default: return engine.channel.exchange();
+  }
+}
+
+}  // namespace
+
+bool unpack(PyObject* packed, void* to, size_t bytes) {
+  char* from;
+  Py_ssize_t length;
+  if (PyBytes_AsStringAndSize(packed, &from, &length) != 0) return false;
+  if (static_cast<size_t>(length) != bytes) {
+    PyErr_SetString(PyExc_ValueError, "the native core does not match this package; rebuild it");
+    return false;
+  }
+  std::memcpy(to, from, bytes);
+  return true;
+}
+
+bool enter(Engine& engine, size_t bytes) {
+  unsigned threads = 1;
+  if (bytes >= kThreadedBytes && engine.collectives.workers.parallel) {
+    PyObject* count = PyObject_CallNoArgs(engine.count_threads);
+    if (!count) return false;
+    threads = static_cast<unsigned>(PyLong_AsUnsignedLongMask(count));
+    Py_DECREF(count);
+  }
+  if (engine.busy) {
+    PyErr_SetString(PyExc_RuntimeError,
+                    "a collective was called while this thread is inside another on the same "
+                    "group, as from a signal handler; call it after the first has returned");
+    return false;
+  }
+  engine.busy = true;
+  engine.collectives.workers.threads = threads;
+  engine.sleeper = PyEval_SaveThread();
+  return true;
+}
+
+PyObject* leave(Engine& engine, bool succeeded) {
+  PyEval_RestoreThread(engine.sleeper);
+  engine.busy = false;
+  return !succeeded && PyErr_Occurred() ? nullptr : PyBool_FromLong(succeeded);
+}
+
+PyObject* execute(Engine& engine, const Plan& plan, const Buffers& buffers) {
+  return without_gil(engine, plan.block.bytes(), [&] { return run_plan(engine, plan, buffers); });
+}
+
+}  // namespace arh

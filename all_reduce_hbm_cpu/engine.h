@@ -1,0 +1,71 @@
+// An engine is one rank's channel and collectives, as a Python object that calls are run on.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#define Py_LIMITED_API 0x030a0000
+#include <Python.h>
+
+#include "algorithms.h"
+
+namespace arh {
+
+enum class Kind : uint64_t {
+  announce,  // only compares the fingerprints
+  all_reduce,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  broadcast,
+  all_reduce_rmsnorm
+};
+
+// A call without its pointers, as routes/shm/plans.py packs it.
+struct Plan {
+  Fingerprint fingerprint;
+  Kind kind;
+  Type type;
+  Op op;
+  Block block;
+  uint64_t root;
+  uint64_t fresh_bytes;  // the output's size if it was allocated for this call, else 0
+  Type weight_type;
+  float eps;
+};
+
+struct Buffers {
+  const char* in;
+  char* out;
+  const char* residual;  // These three are for all_reduce_rmsnorm.
+  const char* weight;
+  char* normed;
+};
+
+struct Engine {
+  PyObject base;
+  PyObject* segment;  // keeps the mapping and the descriptor alive
+  PyObject* count_threads;
+  int descriptor;
+  bool busy;               // guarded by the GIL
+  PyThreadState* sleeper;  // the calling thread, while it has released the GIL
+  Channel channel;
+  Collectives collectives;
+};
+
+inline Engine& engine_of(void* self) { return *static_cast<Engine*>(self); }
+
+// Copies a bytes object of exactly `bytes` into `to`, or sets an exception.
+bool unpack(PyObject* packed, void* to, size_t bytes);
+
+// Marks the engine busy and releases the GIL, for work on `bytes`. Or sets an exception.
+bool enter(Engine& engine, size_t bytes);
+// Returns `succeeded` as a bool, or null if a signal handler has raised meanwhile.
+PyObject* leave(Engine& engine, bool succeeded);
+
+template <class Body>
+PyObject* without_gil(Engine& engine, size_t bytes, const Body& body) {
+  return enter(engine, bytes) ? leave(engine, body()) : nullptr;
+}
+
+PyObject* execute(Engine& engine, const Plan& plan, const Buffers& buffers);
+
+}  // namespace arh

@@ -1,0 +1,41 @@
+"""`bench --plot`: latency and bus bandwidth against size, one line per contender."""
+
+from matplotlib.figure import Figure
+
+from .report import Results, size_text
+
+_STYLES = {
+    "ours": ("all_reduce_hbm", "#d55e00", "o-"),
+    "backend": ('all_reduce_hbm, as the "shm" backend', "#e69f00", "v-"),
+    "deepspeed": ("DeepSpeed shm", "#0072b2", "s-"),
+    "openmpi": ("Open MPI", "#009e73", "^-"),
+    "framework": ("torch.distributed", "#7f7f7f", "D-"),
+    "copy": ("a local copy", "#000000", ":"),
+}
+
+
+def draw(results: Results, path: str) -> None:
+    cases = sorted({(row["collective"], row["form"]) for row in results["rows"]})
+    figure = Figure(figsize=(11, 3.6 * len(cases) + 0.8), layout="constrained")
+    figure.suptitle(f"{results['ranks']} ranks, {results['dtype']}, {results['machine']}")
+    lines = {}
+    for case, (latency, bandwidth) in zip(cases, figure.subplots(len(cases), 2, squeeze=False), strict=True):
+        rows = [row for row in results["rows"] if (row["collective"], row["form"]) == case]
+        rows.sort(key=lambda row: row["size"])
+        sizes = sorted({row["size"] for row in rows})
+        latency.set_yscale("log")
+        for axes, key, label in (
+            (latency, "time_us", "median latency (µs), lower is better"),
+            (bandwidth, "busbw_gbs", "bus bandwidth (GB/s), higher is better"),
+        ):
+            for name, (legend, colour, style) in _STYLES.items():
+                points = [(row["size"], row[key]) for row in rows if row["contender"] == name]
+                if points and (name != "copy" or axes is latency):
+                    lines[legend] = axes.plot(*zip(*points, strict=True), style, color=colour)[0]
+            axes.set_xscale("log", base=2)
+            axes.set_xticks(sizes, map(size_text, sizes), fontsize=8)
+            axes.set(title=", ".join(case), ylabel=label)
+            axes.grid(alpha=0.3)
+        bandwidth.set_ylim(bottom=0)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=6, fontsize=9, frameon=False)
+    figure.savefig(path, dpi=110)

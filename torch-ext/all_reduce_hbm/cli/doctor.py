@@ -1,0 +1,125 @@
+"""`doctor`: whether it will be fast here, and if not, why."""
+
+import argparse
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import sys
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ..backend.launch import launcher
+from ..calls import Call
+from ..routes import nki
+from ..routes.shm import native
+from ..routes.shm.segment import Mailbox, Segment
+from ..settings import PREFIX, Settings, read_settings
+from . import machine, ranks
+from .findings import Finding, as_text
+from .selftest import examine_group
+
+_NEURON_CASES = (
+    ("prefill, [1, 128, 4096] bf16", (1, 128, 4096), False),
+    ("decode, [1, 1, 4096] bf16", (1, 1, 4096), False),
+    ("decode with retile=True", (1, 1, 4096), True),
+    ("128 MiB of bf16", (16384, 4096), False),
+)
+
+
+def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
+    speaking = True
+    try:
+        settings = read_settings()
+    except ValueError as error:
+        findings = [Finding("System", "settings", str(error), "fail", "correct or unset it")]
+    else:
+        if options.ranks and launcher() is None:
+            return ranks.start(options.ranks, arguments)
+        group: list[Finding] = []
+        if launcher():  # First: a Neuron runtime must not be touched before the group starts.
+            deadline = options.deadline or (1800 if hasattr(torch, "neuron") else 60)
+            group, speaking = examine_group(deadline)
+        findings = [*_system(), *_neuron(), *_routes(settings), *group]
+    healthy = all(finding.status != "fail" for finding in findings)
+    if speaking and options.json:
+        print(json.dumps({"ok": healthy, "findings": [f._asdict() for f in findings]}, indent=1))
+    elif speaking:
+        print(as_text(findings))
+    sys.stdout.flush()
+    return 0 if healthy or not speaking else 1  # A launcher would kill the rank that is printing.
+
+
+def _system() -> Iterator[Finding]:
+    yield Finding("System", "all-reduce-hbm", _version("all-reduce-hbm"))
+    yield Finding("System", "python", f"{platform.python_version()} on {platform.platform()}")
+    yield Finding("System", "torch", f"{torch.__version__}, a {machine.torch_build()} build")
+    if machine.hub_variant() == "torch-universal":
+        cure = 'for fast CPU tensors, call get_kernel(..., backend="cpu")'
+        yield Finding("System", "Hub variant", "torch-universal", "warn", cure)
+    else:
+        yield Finding("System", "Hub variant", machine.hub_variant())
+    yield Finding("System", "processor", machine.processor())
+    yield Finding("System", "instruction set", machine.isa() or "none: there is no engine")
+    yield Finding("System", "cores", f"{len(machine.cores())}, torch uses {torch.get_num_threads()}")
+    yield Finding("System", "NUMA nodes", str(machine.numa_nodes()))
+    given = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(PREFIX)]
+    yield Finding("System", "settings", " ".join(sorted(given)) or "the defaults")
+
+
+def _neuron() -> Iterator[Finding]:
+    present = hasattr(torch, "neuron")
+    problems = {package: nki.package_problem(package) for package in nki.PACKAGES}
+    for package, problem in problems.items():
+        if problem is None:
+            yield Finding("Neuron", package, _version(package))
+        elif present or "placeholder" in problem:
+            yield Finding("Neuron", package, problem, "fail" if present else "warn", nki.CURE)
+        else:
+            yield Finding("Neuron", package, "not installed; only Trainium needs it")
+    if not present:
+        yield Finding("Neuron", "platform", "torch has no neuron device")
+    if not present or any(problems.values()):
+        return
+    yield Finding("Neuron", "kernels", ", ".join(nki.kernels()))
+    try:
+        utils = importlib.import_module("torch_neuronx.utils")
+        yield Finding("Neuron", "platform", str(utils.get_platform_target()))
+        yield Finding("Neuron", "LNC", str(nki.runtime_lnc()))
+    except Exception as error:
+        yield Finding("Neuron", "runtime", repr(error), "fail", "check the driver with neuron-ls")
+
+
+def _routes(settings: Settings) -> Iterator[Finding]:
+    if settings.route == "dist":
+        yield Finding("Routes", "every tensor", "dist", "warn", f"unset {PREFIX}ROUTE")
+        return
+    if problem := native.problem() or _segment_problem():
+        yield Finding("Routes", "CPU", "dist", "warn" if hasattr(torch, "neuron") else "fail", problem)
+    else:
+        yield Finding("Routes", "CPU, one host", "shm")
+        yield Finding("Routes", "CPU, several hosts", "staged")
+    if hasattr(torch, "neuron") and not any(map(nki.package_problem, nki.PACKAGES)):
+        for name, shape, retile in _NEURON_CASES:
+            call, route = Call("all_reduce", retile=retile), nki.NkiRoute(4, 2)
+            refusal = route.refusal(call, shape, torch.bfloat16, settings.nki_max_bytes)
+            yield Finding("Routes", f"Neuron {name}", f"dist: {refusal}" if refusal else "nki")
+    yield Finding("Routes", "other devices", "dist")
+
+
+def _segment_problem() -> str | None:
+    try:
+        Segment.create(4096, 4096).claim(0, 0, 4096)
+        Mailbox(1).close()
+    except OSError as error:
+        return f"allow this process memfd_create, file locks and Unix sockets ({error})"
+    return None
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "present, of unknown version"

@@ -1,0 +1,53 @@
+"""Facts about this machine and this torch."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from ..routes.shm import native
+from ..settings import read_settings
+
+
+def cores() -> list[int]:
+    mask = native.cores()
+    return [core for core in range(mask.bit_length()) if mask >> core & 1]
+
+
+def numa_nodes() -> list[int]:
+    """The nodes of the cores that this process may run on."""
+    folder = Path("/sys/devices/system/cpu")
+    links = (link for core in cores() for link in folder.glob(f"cpu{core}/node[0-9]*"))
+    return sorted({int(link.name.removeprefix("node")) for link in links})
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def isa() -> str | None:
+    return native.isas(read_settings().isa)[0] if native.core else None
+
+
+def torch_build() -> str:
+    """The backend that `kernels` derives from this torch."""
+    if hasattr(torch, "neuron"):
+        return "neuron"
+    for name in ("cuda", "hip", "xpu"):
+        if getattr(torch.version, name, None):
+            return name
+    return "metal" if torch.backends.mps.is_built() else "cpu"
+
+
+def hub_variant() -> str:
+    """What a plain `get_kernel` picks here."""
+    if torch_build() == "cpu" and platform.system() == "Linux":
+        return f"torch-stable-abi210-cpu-{platform.machine()}-linux"
+    return "torch-neuron" if torch_build() == "neuron" else "torch-universal"
+
+
+def summary() -> str:
+    return f"{len(cores())} cores of {processor()}, {isa() or 'no engine'}, torch {torch.__version__}"

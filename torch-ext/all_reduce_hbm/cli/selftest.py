@@ -1,0 +1,104 @@
+"""The part of `doctor` that needs a group: where the ranks are, and whether their results are right."""
+
+import faulthandler
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .. import collectives
+from ..calls import COLLECTIVES
+from ..errors import name_ranks
+from ..groups import members_of
+from ..registry import communicator_of
+from . import cases, machine, ranks
+from .findings import Finding
+
+
+def examine_group(deadline: int) -> tuple[list[Finding], bool]:
+    """Return the findings, and whether this rank should print them."""
+    # A device's collective may ignore timeouts. Then this shows where it hung, and exits with 1.
+    faulthandler.dump_traceback_later(deadline + 10, exit=True, file=sys.stderr)
+    findings: list[Finding] = []
+    try:
+        timeout = timedelta(seconds=deadline)
+        device = ranks.join(timeout=timeout)
+        referee = dist.new_group(backend="gloo", timeout=timeout)
+        findings.extend(_topology(referee))
+        for finding in _self_test(device, referee):
+            findings.append(finding)  # One by one, so that those before an error are kept.
+        speaking = dist.get_rank() == 0
+        dist.barrier(referee)
+        dist.destroy_process_group()
+    except Exception as error:
+        name = f"rank {os.environ.get('RANK', '?')}"
+        cure = "check that every rank started, and read the other ranks' output"
+        findings.append(Finding("Self-test", name, repr(error), "fail", cure))
+        speaking = True
+    faulthandler.cancel_dump_traceback_later()
+    return findings, speaking
+
+
+def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
+    mine = {
+        "host": socket.gethostname(),
+        "cores": machine.cores(),
+        "nodes": machine.numa_nodes(),
+        "threads": torch.get_num_threads(),
+    }
+    places = _from_all(mine, referee)
+    hosts = communicator_of(members_of(None)).agreement.hosts if len(places) > 1 else []
+    names = dict.fromkeys(place["host"] for place in places)
+    by_name = [[r for r, place in enumerate(places) if place["host"] == name] for name in names]
+    for host in hosts or by_name:
+        sharing = ", sharing memory" if hosts and len(host) > 1 else ""
+        yield Finding("Topology", places[host[0]]["host"], name_ranks(host) + sharing)
+        for rank in host:
+            place = places[rank]
+            text = f"cores {place['cores']}, NUMA nodes {place['nodes']}, threads {place['threads']}"
+            yield Finding("Topology", f"  rank {rank}", text)
+        owned = [core for rank in host for core in places[rank]["cores"]]
+        threads = sum(places[rank]["threads"] for rank in host)
+        if threads > len(set(owned)):
+            text = f"{threads} threads on {len(set(owned))} cores"
+            cure = "start fewer ranks, or lower OMP_NUM_THREADS"
+            yield Finding("Topology", "  oversubscribed", text, "warn", cure)
+        elif len(owned) > len(set(owned)):
+            cure = "bind each rank to its own cores on one NUMA node, as with numactl"
+            yield Finding("Topology", "  overlapping", "ranks may run on the same cores", "warn", cure)
+
+
+def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Finding]:
+    rank, size = dist.get_rank(), dist.get_world_size()
+    tiled = (128 * size, 1024)
+    tests: list[tuple[str, tuple[int, ...], torch.dtype, dict[str, Any]]] = [
+        (collective, tiled, dtype, {"src": 0} if collective == "broadcast" else {})
+        for collective in COLLECTIVES
+        for dtype in (torch.bfloat16, torch.float32)
+    ]
+    for options in ({}, {"retile": True}):
+        tests.append(("all_reduce", (1, 4096), torch.bfloat16, options))
+    for collective, shape, dtype, options in tests:
+        x = cases.sample(rank, shape, dtype).to(device)
+        route, reason = collectives.explain(x, collective=collective, **options)
+        result = getattr(collectives, collective)(x, **options).cpu()
+        wrong = int((result != cases.answer(collective, rank, size, shape, dtype)).sum())
+        wrong = sum(_from_all(wrong, referee))
+        name = f"{collective} {list(shape)} {str(dtype).removeprefix('torch.')}"
+        name += " retile" * ("retile" in options)
+        if wrong:
+            cure = "report this output; ALL_REDUCE_HBM_ROUTE=dist avoids the fast routes"
+            yield Finding("Self-test", name, f"{route}: {wrong} wrong elements", "fail", cure)
+        else:
+            yield Finding("Self-test", name, f"dist: {reason}" if route == "dist" else route)
+
+
+def _from_all(value: Any, referee: dist.ProcessGroup) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, referee)
+    return values
