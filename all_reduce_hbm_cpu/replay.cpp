@@ -28,8 +28,8 @@ constexpr int32_t kDlCpu = 1;
 
 // The two tuples that replay.py builds.
 enum Setup { kTensor, kParameter, kExchange, kEntries, kGroups, kGuards, kFlags, kGradEnabled,
-             kBumpVersion, kRequiresGrad, kIsNeg, kNewEmpty, kSetupSize };
-enum Entry { kEngine, kPlan, kShape, kOwner, kAcquire, kRelease, kPending, kFail, kBumps };
+             kBumpVersion, kRequiresGrad, kIsNeg, kSetupSize };
+enum Entry { kEngine, kPlan, kAllocate, kLayout, kOwner, kAcquire, kRelease, kPending, kFail, kBumps };
 enum Argument { kOptions, kIn, kOut, kResidual, kWeight, kArguments };
 
 struct Replays {
@@ -171,9 +171,9 @@ bool group_is_live(const Replays& replays, PyObject* entry) {
   return owner && PyDict_Contains(replays.field[kGroups], owner) == 1;
 }
 
-PyObject* new_output(const Replays& replays, PyObject* entry, PyObject* like, char*& start) {
-  const Owned method(PyObject_GetAttr(like, replays.field[kNewEmpty]));
-  PyObject* out = method ? PyObject_CallObject(method, PyTuple_GetItem(entry, kShape)) : nullptr;
+PyObject* new_output(const Replays& replays, PyObject* entry, char*& start) {
+  PyObject* out =
+      PyObject_CallObject(PyTuple_GetItem(entry, kAllocate), PyTuple_GetItem(entry, kLayout));
   DlTensor tensor;
   if (out && replays.exchange->view(out, &tensor) != 0) Py_CLEAR(out);
   if (out) start = tensor.data + tensor.byte_offset;
@@ -200,8 +200,8 @@ PyObject* run_entry(Replays& replays, PyObject* entry, PyObject* const* args, co
   Buffers buffers = {memory[kIn].start, memory[kOut].start, memory[kResidual].start,
                      memory[kWeight].start, nullptr};
   const bool given = args[kOut] != Py_None, norms = plan.kind == Kind::all_reduce_rmsnorm;
-  const Owned out(given ? Py_NewRef(args[kOut]) : new_output(replays, entry, args[kIn], buffers.out));
-  const Owned normed(norms && out ? new_output(replays, entry, args[kIn], buffers.normed) : nullptr);
+  const Owned out(given ? Py_NewRef(args[kOut]) : new_output(replays, entry, buffers.out));
+  const Owned normed(norms && out ? new_output(replays, entry, buffers.normed) : nullptr);
   if (!out || (norms && !normed)) return nullptr;
 
   const Owned verdict(run_in_turn(replays, entry, plan, buffers));

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.autograd import forward_ad, profiler
 from torch.distributed import ProcessGroup, distributed_c10d
 
@@ -40,11 +41,17 @@ def _new_replays() -> Any:
             (torch._C._len_torch_dispatch_stack, torch._C._is_tracing),
             (vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1),
             *(torch.is_grad_enabled, torch._C._increment_version),
-            *(sys.intern("requires_grad"), Tensor.is_neg, sys.intern("new_empty")),
+            *(sys.intern("requires_grad"), Tensor.is_neg),
         )
     return None
 
 
+def _empty(shape: tuple[int, ...], _: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+# Inductor's allocator skips the dispatcher, and takes half the time.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", _empty)
 _replays = _new_replays()
 
 # replay(options, x, out=None, residual=None, weight=None) -> the result, or None
@@ -80,10 +87,10 @@ def remember(
     key = _replays.key(options, x, out, *norm[:2])
     if key is None or x.is_complex() or x.ndim == 0 or not _watch(options):
         return
-    turns = communicator.turns
+    shape, turns = result_shape(call, x.shape, route.size), communicator.turns
     _entries[key] = (
         *(route.engine, route.plan(call, x, out is None, *norm[1:])),
-        *(result_shape(call, x.shape, route.size), communicator.owner),
+        *(_allocate, (shape, make_contiguous_strides_for(shape), x.dtype), communicator.owner),
         *(turns.lock.acquire, turns.lock.release, turns.pending, route.fail, bumps),
     )
 

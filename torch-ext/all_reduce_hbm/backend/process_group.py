@@ -23,7 +23,8 @@ from . import transfers
 from .work import Finished, Queued
 
 _CPU = torch.device("cpu")
-_OPS = {ReduceOp.SUM: "sum", ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
+_SUM = ReduceOp.SUM
+_OPS = {ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
 _DONE = Finished([])  # For a replayed call with async_op=False, whose caller only waits.
 _GLOO_ONLY = Call("a reduction that only gloo has")
 
@@ -62,7 +63,7 @@ class ShmProcessGroup(ProcessGroup):
             return self.allreduce(_listed(tensors), _options(dist.AllreduceOptions, reduceOp=opts))
         if len(tensors) != 1:
             return self._by_gloo("allreduce", opts, tensors, tensors)
-        x, op = tensors[0], _OPS.get(opts.reduceOp.op)
+        x, op = tensors[0], _op_of(opts)
         options = self, "all_reduce", op
         if not opts.asyncOp and replay(options, x, x) is not None:
             return _DONE
@@ -72,7 +73,7 @@ class ShmProcessGroup(ProcessGroup):
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
         opts = opts or dist.AllreduceCoalescedOptions()
-        op = _OPS.get(opts.reduceOp.op)
+        op = _op_of(opts)
         if op is None or not _reducible(op, tensors):
             return self._by_gloo("allreduce_coalesced", opts, tensors, tensors)
         return self._transfer(Call("all_reduce", op), tensors, tensors, opts)
@@ -115,7 +116,7 @@ class ShmProcessGroup(ProcessGroup):
 
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         opts = opts or dist.ReduceScatterOptions()
-        options = self, "reduce_scatter", _OPS.get(opts.reduceOp.op)
+        options = self, "reduce_scatter", _op_of(opts)
         if not opts.asyncOp and replay(options, x, out) is not None:
             return _DONE
         return self.reduce_scatter_single_coalesced([out], [x], opts, options)
@@ -126,7 +127,7 @@ class ShmProcessGroup(ProcessGroup):
         opts = opts or dist.ReduceScatterOptions()
         for x, out in zip(xs, outs, strict=True):
             _check_fit("reduce_scatter", out, [x], self._size * out.numel())
-        op = _OPS.get(opts.reduceOp.op)
+        op = _op_of(opts)
         if op is None or not _reducible(op, xs):
             return self._by_gloo("reduce_scatter_tensor_coalesced", opts, outs, outs, xs)
         return self._transfer(Call("reduce_scatter", op), xs, outs, opts, options)
@@ -135,7 +136,7 @@ class ShmProcessGroup(ProcessGroup):
         if isinstance(outs, Tensor):
             outs, xs = [outs], [xs]
         opts = _options(dist.ReduceScatterOptions, reduceOp=opts)
-        op = _OPS.get(opts.reduceOp.op)
+        op = _op_of(opts)
         if len(outs) != 1 or op is None or not _reducible(op, outs):
             return self._by_gloo("reduce_scatter", opts, outs, outs, xs)
         self._check_list("reduce_scatter", outs[0], xs[0], outs[0].numel())
@@ -246,6 +247,11 @@ def _call_gloo(communicator: Communicator, method: str, *arguments: Any) -> Any:
     work = getattr(communicator.gloo(), method)(*arguments)
     work.wait()
     return work.result() if method == "allreduce" else None
+
+
+def _op_of(opts: Any) -> str | None:
+    op = opts.reduceOp
+    return "sum" if op == _SUM else _OPS.get(op.op)  # The look-up takes three times as long.
 
 
 def _listed(tensors: Any) -> list[Tensor]:
