@@ -38,7 +38,7 @@ size_t Collectives::cell_bytes() const {
 void Collectives::copy(char* to, const char* from, size_t bytes) const {
   if (to == from) return;
   workers.run(bytes, 1, [&](size_t begin, size_t end) {
-    kernels_.copy(to + begin, from + begin, end - begin);
+    std::memcpy(to + begin, from + begin, end - begin);
   });
 }
 
@@ -148,7 +148,7 @@ bool Collectives::all_gather(const char* in, char* out, Block block) {
       const size_t owner = (rank + turn) % size;
       const char* from = owner == rank ? in + chunk.offset : channel_.inbox(owner);
       for_each_run(block, owner, chunk, [&](size_t whole, size_t at, size_t bytes) {
-        if (out + whole != from + at) kernels_.copy(out + whole, from + at, bytes);
+        if (out + whole != from + at) std::memcpy(out + whole, from + at, bytes);
       });
     }
     traffic.read += (size - 1) * chunk.bytes;
@@ -162,7 +162,7 @@ bool Collectives::reduce_scatter(const char* in, char* out, Block block, Type ty
   return for_each_chunk(block.bytes(), cell, [&](Span chunk) {
     const auto pack = [&](char* to, size_t owner) {
       for_each_run(block, owner, chunk, [&](size_t whole, size_t at, size_t bytes) {
-        kernels_.copy(to + at, in + whole, bytes);
+        std::memcpy(to + at, in + whole, bytes);
       });
     };
     for (size_t peer = 0; peer < size; ++peer)

@@ -34,6 +34,6 @@ ARH_INLINE void store_halves(char* to, Floats values) {
 
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, norm, copy};
+const Kernels kPortable = {"portable", reduce, norm};
 
 }  // namespace arh

@@ -42,7 +42,6 @@ struct Kernels {
   const char* name;
   void (*reduce)(const Reduction&, size_t begin_byte, size_t end_byte);
   void (*norm)(const Norm&, size_t begin_row, size_t end_row);
-  void (*copy)(char* to, const char* from, size_t bytes);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kNeon;

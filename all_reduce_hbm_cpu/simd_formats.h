@@ -93,13 +93,15 @@ struct Bfloat {
     const Words pairs = load_vector<Words>(from);
     return {{(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000u)}};
   }
+  // Each value is cut into the half that is kept and the half that is dropped, so that one
+  // instruction rounds both parts. A tie is tipped by the kept half's last bit.
   ARH_INLINE void store(char* to) const {
-    store_vector(to, (rounded(part[0]) >> 16) | (rounded(part[1]) & 0xffff0000u));
-  }
-  ARH_INLINE static Words rounded(Floats values) {
-    const Words bits = (Words)values;
-    const Words bias = 0x7fffu + ((bits >> 16) & 1u);
-    return values == values ? bits + bias : Words{} + 0x7fc00000u;
+    using Shorts = Vector<uint16_t>;
+    const Words even = (Words)part[0], odd = (Words)part[1];
+    const Shorts kept = (Shorts)(even >> 16 | (odd & 0xffff0000u));
+    const Shorts dropped = (Shorts)((even & 0xffffu) | odd << 16);
+    const Shorts rounded = (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+    store_vector(to, (Vector<int16_t>)(kept & 0x7fff) > 0x7f80 ? Shorts{} + 0x7fc0 : rounded);
   }
 };
 

@@ -180,9 +180,5 @@ void norm(const Norm& job, size_t begin, size_t end) {
   norm_format<Plain<float>>(job, begin, end);
 }
 
-ARH_TARGET void copy(char* to, const char* from, size_t bytes) {
-  std::memcpy(to, from, bytes);
-}
-
 }  // namespace
 }  // namespace arh

@@ -15,9 +15,11 @@ from .route import ShmRoute
 from .segment import Mailbox, Segment, reachable, send
 
 SLOT_BYTES = 3 << 20  # Two for each rank.
-CHUNK_BYTES = 128 << 10  # For each thread. Stays in L2 beside the input and the output.
+CHUNK_BYTES = 256 << 10  # For each thread. Stays in L2 beside the input and the output.
 CELL_BYTES = 32 << 10  # The least worth a step, for each peer.
-ONE_SHOT_BYTES = 16 << 10  # What a rank may read from all peers together, to save a step.
+# What a rank may read from all its peers together to save a step: normally, and when ranks
+# outnumber cores, so that a step costs context switches.
+ONE_SHOT_BYTES, CROWDED_ONE_SHOT_BYTES = 16 << 10, 64 << 10
 
 Card = dict[str, Any]
 
@@ -100,8 +102,8 @@ class Attacher:
             "host": host,
             "token": self._segment.token,
             "slot_bytes": SLOT_BYTES,
-            "chunk_bytes": min(SLOT_BYTES, max(CHUNK_BYTES * threads, CELL_BYTES * len(later))),
-            "one_shot_bytes": ONE_SHOT_BYTES // len(later),
+            "chunk_bytes": min(SLOT_BYTES, max(CHUNK_BYTES * max(1, threads), CELL_BYTES * len(later))),
+            "one_shot_bytes": (ONE_SHOT_BYTES if threads else CROWDED_ONE_SHOT_BYTES) // len(later),
         }
 
     def _join(self, offer: Card) -> Card:
