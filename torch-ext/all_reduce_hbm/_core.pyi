@@ -31,7 +31,16 @@ class Engine:
         parallel: int,
         count_threads: Callable[[], int],
     ) -> None: ...
-    def run(self, plan: bytes, x: int = 0, out: int = 0, residual: int = 0, weight: int = 0, normed: int = 0, /) -> bool: ...
+    def run(
+        self,
+        plan: bytes,
+        x: int = 0,
+        out: int = 0,
+        residual: int = 0,
+        weight: int = 0,
+        normed: int = 0,
+        /,
+    ) -> bool: ...
     def run_uneven(self, plan: bytes, x: int, out: int, spans: bytes, /) -> bool: ...
     def reduce_rows(
         self,

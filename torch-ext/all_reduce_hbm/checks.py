@@ -100,7 +100,9 @@ def _is_integer(value: object) -> bool:
 
 def _checked_root(src: Any, members: Members) -> int:
     if not _is_integer(src) or src not in members.ranks:
-        raise ValueError(f"src={src!r} is not one of the group's global ranks {list(members.ranks)}")
+        raise ValueError(
+            f"src={src!r} is not one of the group's global ranks {list(members.ranks)}"
+        )
     return members.ranks.index(operator.index(src))
 
 

@@ -23,7 +23,11 @@ def is_traced(x: Tensor) -> bool:
 
 
 def run(
-    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Options | None = None
+    x: Tensor,
+    members: Members,
+    call: Call,
+    out: Tensor | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     """Return the result, in `out` if given. With `options`, later calls can be replayed."""
     if not is_traced(x):
@@ -35,7 +39,11 @@ def run(
 
 
 def run_now(
-    x: Tensor, members: Members, call: Call, out: Tensor | None = None, options: Options | None = None
+    x: Tensor,
+    members: Members,
+    call: Call,
+    out: Tensor | None = None,
+    options: Options | None = None,
 ) -> Tensor:
     communicator = communicator_of(members)
     source = plain(x)

@@ -70,7 +70,9 @@ def process_group_of(members: Members) -> ProcessGroup | None:
 
 def _of_process_group(group: ProcessGroup) -> Members:
     if group not in c10d._world.pg_map:
-        raise ValueError("this process group has been destroyed, or torch.distributed never made it")
+        raise ValueError(
+            "this process group has been destroyed, or torch.distributed never made it"
+        )
     ranks = tuple(dist.get_process_group_ranks(group))
     whole = (ranks,) if len(ranks) == dist.get_world_size() else ()
     return Members(ranks, ranks.index(dist.get_rank()), c10d._world.pg_names[group], whole)

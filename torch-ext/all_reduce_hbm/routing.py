@@ -33,7 +33,9 @@ def route_on_cpu(agreement: Agreement, call: Call) -> Explanation:
         return _SHM
     if call.collective in staged.COLLECTIVES:
         return Explanation("staged", f"CPU tensors, and the ranks are on {hosts} hosts")
-    return Explanation("dist", f"the ranks are on {hosts} hosts, and {call.collective} has no stages")
+    return Explanation(
+        "dist", f"the ranks are on {hosts} hosts, and {call.collective} has no stages"
+    )
 
 
 def route_on_neuron(
@@ -52,7 +54,9 @@ def route_on_neuron(
         return Explanation("dist", f"the installed nkilib has no {call.collective} kernel")
     listed = sorted(rank for group in call.partition for rank in group)
     if listed != list(range(dist.get_world_size())) or members.ranks not in call.partition:
-        reason = "no partition of the world is known for this group; pass one, as in [[0, 1], [2, 3]]"
+        reason = (
+            "no partition of the world is known for this group; pass one, as in [[0, 1], [2, 3]]"
+        )
         return Explanation("dist", reason)
     if any(len(group) != members.size for group in call.partition):
         return Explanation("dist", "the groups of the partition differ in size")

@@ -34,7 +34,11 @@ def check_out(out: Tensor, x: Tensor) -> None:
     check_like("out", out, x)
     if torch.compiler.is_compiling() or x.numel() == 0:
         return
-    if out.requires_grad and torch.is_grad_enabled() and (out._base if out._is_view() else out).is_leaf:
+    if (
+        out.requires_grad
+        and torch.is_grad_enabled()
+        and (out._base if out._is_view() else out).is_leaf
+    ):
         raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
     if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
         raise ValueError("out is an expanded tensor, whose elements share memory; clone it first")

@@ -28,7 +28,9 @@ def init_process_group(backend: str | None = None, **kwargs: Any) -> None:
     The backend defaults to neuron, nccl or shm: the first that this machine has.
     """
     if dist.is_initialized():
-        raise RuntimeError("torch.distributed is already initialised; destroy_process_group() first")
+        raise RuntimeError(
+            "torch.distributed is already initialised; destroy_process_group() first"
+        )
     if not kwargs.keys() & {"store", "init_method"}:
         store, rank, size = _meet(kwargs)
         # A store can outlive a group, and gloo would connect to the addresses of the last one.

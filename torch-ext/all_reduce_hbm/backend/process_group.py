@@ -36,7 +36,10 @@ class ShmProcessGroup(ProcessGroup):
         ranks = tuple(options.global_ranks_in_group or range(size))
         self._store, self._size = options.store, size
         self.communicator = Communicator(
-            Members(ranks, rank, options.group_id), self, self._store, options.timeout.total_seconds()
+            Members(ranks, rank, options.group_id),
+            self,
+            self._store,
+            options.timeout.total_seconds(),
         )
         gloo = self.communicator.gloo()._get_backend(_CPU)
         self._set_default_backend(ProcessGroup.BackendType.GLOO)

@@ -33,10 +33,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--collective", nargs="+", choices=COLLECTIVES, default=["all_reduce"])
     bench.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     bench.add_argument("--sizes", nargs="+", type=_size, help="in bytes, as in 8K 1M (8K to 64M)")
-    bench.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="(all that are installed)")
+    bench.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, help="(all that are installed)"
+    )
     bench.add_argument("--rounds", type=_count, default=21, help="turns for each contender (21)")
     bench.add_argument("--plot", metavar="FILE", help="save a chart, as PNG or SVG")
-    doctor.add_argument("--deadline", type=_count, help="for the self-test, in seconds (60; on Trainium, 1800)")
+    doctor.add_argument(
+        "--deadline", type=_count, help="for the self-test, in seconds (60; on Trainium, 1800)"
+    )
     return parser
 
 

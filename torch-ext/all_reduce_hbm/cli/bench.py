@@ -94,7 +94,11 @@ def _field(
         "openmpi": on_cpu and ranks.under_mpi() and contenders.open_mpi,
         "copy": on_cpu and (lambda: contenders.local_copy),
     }
-    return {name: make() for name, make in makers.items() if callable(make) and name in (wanted or makers)}
+    return {
+        name: make()
+        for name, make in makers.items()
+        if callable(make) and name in (wanted or makers)
+    }
 
 
 def _measure(
@@ -107,7 +111,9 @@ def _measure(
 ) -> list[dict[str, Any]]:
     """`size` is as nccl-tests counts it: the larger of a rank's input and output."""
     rank, count = dist.get_rank(), dist.get_world_size()
-    rows = (1 if device.type == "cpu" else 128) * (1 if collective in ("all_reduce", "broadcast") else count)
+    rows = (1 if device.type == "cpu" else 128) * (
+        1 if collective in ("all_reduce", "broadcast") else count
+    )
     size = max(1, size // (4 * rows)) * 4 * rows
     runs, wrong, route = {}, {}, ""
     for name, contender in field.items():
@@ -123,7 +129,9 @@ def _measure(
                 errors = torch.tensor([0 if name == "copy" else (call().cpu() != expected).sum()])
                 dist.all_reduce(errors, group=referee)
                 wrong[name, form] = int(errors)
-    bus = {"all_reduce": 2 * (count - 1) / count, "broadcast": 1}.get(collective, (count - 1) / count)
+    bus = {"all_reduce": 2 * (count - 1) / count, "broadcast": 1}.get(
+        collective, (count - 1) / count
+    )
     return [
         {
             "collective": collective,

@@ -19,7 +19,9 @@ def draw(results: Results, path: str) -> None:
     figure = Figure(figsize=(11, 3.6 * len(cases) + 0.8), layout="constrained")
     figure.suptitle(f"{results['ranks']} ranks, {results['dtype']}, {results['machine']}")
     lines = {}
-    for case, (latency, bandwidth) in zip(cases, figure.subplots(len(cases), 2, squeeze=False), strict=True):
+    for case, (latency, bandwidth) in zip(
+        cases, figure.subplots(len(cases), 2, squeeze=False), strict=True
+    ):
         rows = [row for row in results["rows"] if (row["collective"], row["form"]) == case]
         rows.sort(key=lambda row: row["size"])
         sizes = sorted({row["size"] for row in rows})
@@ -37,5 +39,7 @@ def draw(results: Results, path: str) -> None:
             axes.set(title=", ".join(case), ylabel=label)
             axes.grid(alpha=0.3)
         bandwidth.set_ylim(bottom=0)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=6, fontsize=9, frameon=False)
+    figure.legend(
+        lines.values(), lines, loc="outside lower center", ncols=6, fontsize=9, frameon=False
+    )
     figure.savefig(path, dpi=110)

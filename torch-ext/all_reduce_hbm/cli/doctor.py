@@ -63,7 +63,9 @@ def _system() -> Iterator[Finding]:
         yield Finding("System", "Hub variant", machine.hub_variant())
     yield Finding("System", "processor", machine.processor())
     yield Finding("System", "instruction set", machine.isa() or "none: there is no engine")
-    yield Finding("System", "cores", f"{len(machine.cores())}, torch uses {torch.get_num_threads()}")
+    yield Finding(
+        "System", "cores", f"{len(machine.cores())}, torch uses {torch.get_num_threads()}"
+    )
     yield Finding("System", "NUMA nodes", str(machine.numa_nodes()))
     given = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(PREFIX)]
     yield Finding("System", "settings", " ".join(sorted(given)) or "the defaults")
@@ -97,7 +99,9 @@ def _routes(settings: Settings) -> Iterator[Finding]:
         yield Finding("Routes", "every tensor", "dist", "warn", f"unset {PREFIX}ROUTE")
         return
     if problem := native.problem() or _segment_problem():
-        yield Finding("Routes", "CPU", "dist", "warn" if hasattr(torch, "neuron") else "fail", problem)
+        yield Finding(
+            "Routes", "CPU", "dist", "warn" if hasattr(torch, "neuron") else "fail", problem
+        )
     else:
         yield Finding("Routes", "CPU, one host", "shm")
         yield Finding("Routes", "CPU, several hosts", "staged")

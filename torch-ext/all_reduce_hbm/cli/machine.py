@@ -50,4 +50,6 @@ def hub_variant() -> str:
 
 
 def summary() -> str:
-    return f"{len(cores())} cores of {processor()}, {isa() or 'no engine'}, torch {torch.__version__}"
+    return (
+        f"{len(cores())} cores of {processor()}, {isa() or 'no engine'}, torch {torch.__version__}"
+    )

@@ -48,7 +48,9 @@ def join(**options: Any) -> torch.device:
 
         world, host = MPI.COMM_WORLD, socket.gethostname()
         rank, size = world.Get_rank(), world.Get_size()
-        store = dist.TCPStore("localhost", 0, size, True, wait_for_workers=False) if rank == 0 else None
+        store = (
+            dist.TCPStore("localhost", 0, size, True, wait_for_workers=False) if rank == 0 else None
+        )
         server, port = world.bcast(store and (host, store.port))
         store = store or dist.TCPStore("localhost" if server == host else server, port, size)
         os.environ["LOCAL_RANK"] = os.environ["OMPI_COMM_WORLD_LOCAL_RANK"]

@@ -43,7 +43,18 @@ def table(results: Results) -> str:
     for (collective, form, size), rows in _by_case(results):
         if heading != (collective, form):
             heading = collective, form
-            lines += [f"\n{collective}, {form}", _line("size", "contender", "time (us)", "p99 (us)", "algbw (GB/s)", "busbw (GB/s)", "#wrong")]
+            lines += [
+                f"\n{collective}, {form}",
+                _line(
+                    "size",
+                    "contender",
+                    "time (us)",
+                    "p99 (us)",
+                    "algbw (GB/s)",
+                    "busbw (GB/s)",
+                    "#wrong",
+                ),
+            ]
         notes = "; ".join(
             _verdict_text(verdict)
             for verdict in results["verdicts"]

@@ -60,7 +60,9 @@ def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
         yield Finding("Topology", places[host[0]]["host"], name_ranks(host) + sharing)
         for rank in host:
             place = places[rank]
-            text = f"cores {place['cores']}, NUMA nodes {place['nodes']}, threads {place['threads']}"
+            text = (
+                f"cores {place['cores']}, NUMA nodes {place['nodes']}, threads {place['threads']}"
+            )
             yield Finding("Topology", f"  rank {rank}", text)
         owned = [core for rank in host for core in places[rank]["cores"]]
         threads = sum(places[rank]["threads"] for rank in host)
@@ -70,7 +72,9 @@ def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
             yield Finding("Topology", "  oversubscribed", text, "warn", cure)
         elif len(owned) > len(set(owned)):
             cure = "bind each rank to its own cores on one NUMA node, as with numactl"
-            yield Finding("Topology", "  overlapping", "ranks may run on the same cores", "warn", cure)
+            yield Finding(
+                "Topology", "  overlapping", "ranks may run on the same cores", "warn", cure
+            )
 
 
 def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Finding]:

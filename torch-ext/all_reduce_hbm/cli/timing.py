@@ -41,7 +41,9 @@ def race(
     timings = {}
     for name, times in turns.items():
         singles = sorted(itertools.chain(*times))
-        *means, p99 = _slowest([*map(statistics.fmean, times), singles[len(singles) * 99 // 100]], referee)
+        *means, p99 = _slowest(
+            [*map(statistics.fmean, times), singles[len(singles) * 99 // 100]], referee
+        )
         timings[name] = Timing(statistics.median(means), p99)
     return timings
 

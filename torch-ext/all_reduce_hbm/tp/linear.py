@@ -27,7 +27,9 @@ class _ParallelLinear(ShardedModule):
         return cls._from_spans(linear, None, **options)
 
     @classmethod
-    def _from_spans(cls: type[_Self], linear: nn.Linear, spans: Spans | None, **options: Any) -> _Self:
+    def _from_spans(
+        cls: type[_Self], linear: nn.Linear, spans: Spans | None, **options: Any
+    ) -> _Self:
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, not {type(linear).__name__}")
         target = {name: options.pop(name) for name in ("device", "dtype") if name in options}

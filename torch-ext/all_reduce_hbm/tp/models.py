@@ -95,7 +95,9 @@ def _shard_layer(layer: Any, ranks: Ranks, rank: int, size: int, retile: bool) -
             if style == "column":
                 shard = Projection(linear, ranks, spans[unit])
             else:
-                shard = RowParallelLinear._from_spans(linear, spans[unit], ranks=ranks, retile=retile)
+                shard = RowParallelLinear._from_spans(
+                    linear, spans[unit], ranks=ranks, retile=retile
+                )
             setattr(block, name, shard.train(linear.training))
         block.register_forward_pre_hook(functools.partial(_enter_block, ranks), with_kwargs=True)
     attention.num_key_value_groups = len(range(*heads[rank])) // len(range(*kv_heads[rank]))

@@ -113,7 +113,9 @@ def matmul_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) ->
             factors = matrix, b[:, span]
             out = result.view(math.prod(shape[:dim]), -1, length)[..., span]
         pieces.append(Piece(functools.partial(_fill, *factors), out))
-    with communicator.calling(route, Call("matmul_reduce_scatter", op, dim), result, shape) as stream:
+    with communicator.calling(
+        route, Call("matmul_reduce_scatter", op, dim), result, shape
+    ) as stream:
         stream.reduce_pieces(pieces, op)
     return result
 

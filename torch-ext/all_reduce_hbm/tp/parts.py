@@ -50,7 +50,12 @@ class _SharedRows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         whole = F.pad(grad, (0, 0) * (grad.ndim - 1) + (ctx.before, ctx.after))
-        return all_reduce(whole, ctx.ranks).narrow(0, ctx.before, len(grad)).clone(), None, None, None
+        return (
+            all_reduce(whole, ctx.ranks).narrow(0, ctx.before, len(grad)).clone(),
+            None,
+            None,
+            None,
+        )
 
 
 class HeadNorm(nn.Module):
@@ -79,6 +84,10 @@ class Embedding(ShardedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         # A token outside the vocabulary is nobody else's, so its look-up raises on every rank.
-        theirs = ((input >= 0) & (input < self.start)) | ((input >= self.stop) & (input < self.length))
-        found = F.embedding((input - self.start).masked_fill(theirs, 0), self.weight, self.padding_row)
+        theirs = ((input >= 0) & (input < self.start)) | (
+            (input >= self.stop) & (input < self.length)
+        )
+        found = F.embedding(
+            (input - self.start).masked_fill(theirs, 0), self.weight, self.padding_row
+        )
         return all_reduce(found.masked_fill(theirs[..., None], 0), self.ranks, retile=self.retile)

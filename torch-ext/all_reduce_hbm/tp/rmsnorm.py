@@ -67,7 +67,12 @@ class AllReduceRmsnorm(Function):
 
 
 def run_rmsnorm(
-    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, eps: float, options: Options | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    members: Members,
+    eps: float,
+    options: Options | None = None,
 ) -> tuple[Tensor, Tensor]:
     communicator, call = communicator_of(members), Call("all_reduce")
     route = communicator.explain(call, x.shape, x.dtype, x.device).route
@@ -84,7 +89,13 @@ def run_rmsnorm(
 
 
 def _forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor, members: Members, call: Call, eps: float, options: Options | None = None
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    members: Members,
+    call: Call,
+    eps: float,
+    options: Options | None = None,
 ) -> tuple[Tensor, Tensor]:
     if not x.is_cpu:
         return _add_and_norm(run(x, members, call), residual, weight, eps)
@@ -112,7 +123,9 @@ def _normalised(hidden: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def _check(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> None:
     check_tensor("weight", weight)
     if x.ndim == 0 or not x.is_floating_point():
-        raise ValueError(f"x must be a float tensor [..., hidden], not {list(x.shape)} of {x.dtype}")
+        raise ValueError(
+            f"x must be a float tensor [..., hidden], not {list(x.shape)} of {x.dtype}"
+        )
     if weight.shape != x.shape[-1:] or not weight.is_floating_point() or weight.device != x.device:
         raise ValueError(
             f"weight must be [{x.shape[-1]}] floats on {x.device}, not {list(weight.shape)} of "

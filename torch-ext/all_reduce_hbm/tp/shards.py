@@ -52,7 +52,9 @@ class ShardedModule(nn.Module):
         return whole.detach().clone(memory_format=torch.contiguous_format)
 
     def adopt(self, name: str, whole: Tensor | None) -> None:
-        own = None if whole is None else nn.Parameter(self.own_part(name, whole), whole.requires_grad)
+        own = (
+            None if whole is None else nn.Parameter(self.own_part(name, whole), whole.requires_grad)
+        )
         self.register_parameter(name, own)
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

@@ -4,7 +4,6 @@ A rank that can reach no earlier rank's mailbox is a *leader*. It makes a segmen
 the later ranks that it can reach. Those are its host, whatever their hostnames say.
 """
 
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -102,7 +101,9 @@ class Attacher:
             "host": host,
             "token": self._segment.token,
             "slot_bytes": SLOT_BYTES,
-            "chunk_bytes": min(SLOT_BYTES, max(CHUNK_BYTES * max(1, threads), CELL_BYTES * len(later))),
+            "chunk_bytes": min(
+                SLOT_BYTES, max(CHUNK_BYTES * max(1, threads), CELL_BYTES * len(later))
+            ),
             "one_shot_bytes": (ONE_SHOT_BYTES if threads else CROWDED_ONE_SHOT_BYTES) // len(later),
         }
 

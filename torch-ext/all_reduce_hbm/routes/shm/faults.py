@@ -50,7 +50,9 @@ def explain_failure(
     if fault == _MISMATCH:
         calls = "".join(
             f"\n  rank {member}: {describe(fingerprints[at : at + FINGERPRINT_BYTES], ranks)}"
-            for member, at in zip(ranks, range(0, len(fingerprints), FINGERPRINT_BYTES), strict=True)
+            for member, at in zip(
+                ranks, range(0, len(fingerprints), FINGERPRINT_BYTES), strict=True
+            )
         )
         return MismatchError, (
             f"the ranks of group {list(ranks)} disagree on call {number}. All must make the same "

@@ -23,7 +23,15 @@ _WORK = struct.Struct("=QIIQQQQIf")  # kind, type, op, block, root, fresh bytes,
 FINGERPRINT_BYTES = _FINGERPRINT.size
 
 
-def plan(call: Call, shape: Sequence[int], dtype: torch.dtype, size: int, fresh: bool, weight_dtype: torch.dtype = torch.float32, eps: float = 0) -> bytes:
+def plan(
+    call: Call,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    size: int,
+    fresh: bool,
+    weight_dtype: torch.dtype = torch.float32,
+    eps: float = 0,
+) -> bytes:
     """`fresh` says that the output's pages have not been touched yet."""
     elements, rows = _measure(call, shape)
     scattered = call.collective in ("reduce_scatter", "all_to_all")
@@ -31,7 +39,15 @@ def plan(call: Call, shape: Sequence[int], dtype: torch.dtype, size: int, fresh:
     fresh_bytes = math.prod(result_shape(call, shape, size)) * dtype.itemsize if fresh else 0
     arithmetic = arithmetic_of(dtype, call.op) if "reduce" in call.collective else (0, 0)
     block = rows, block_bytes // max(rows, 1)
-    work = _WORK.pack(_KINDS.index(call.collective), *arithmetic, *block, call.root, fresh_bytes, TYPES[weight_dtype], eps)
+    work = _WORK.pack(
+        _KINDS.index(call.collective),
+        *arithmetic,
+        *block,
+        call.root,
+        fresh_bytes,
+        TYPES[weight_dtype],
+        eps,
+    )
     return _fingerprint(call, "shm", dtype, elements, rows) + work
 
 

@@ -40,7 +40,9 @@ class ShmRoute:
         self._failure: tuple[type[CollectiveError], str] | None = None
         self._announced = b""
 
-    def plan(self, call: Call, x: Tensor, fresh: bool, weight: Tensor | None = None, eps: float = 0) -> bytes:
+    def plan(
+        self, call: Call, x: Tensor, fresh: bool, weight: Tensor | None = None, eps: float = 0
+    ) -> bytes:
         weight_dtype = torch.float32 if weight is None else weight.dtype
         return plans.plan(call, x.shape, x.dtype, self.size, fresh, weight_dtype, eps)
 

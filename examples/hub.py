@@ -1,0 +1,31 @@
+"""How the examples load the package: through `get_kernel`, as a Hub user does."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+LOCAL_REPO = "local/all-reduce-hbm-neuron-kernels"
+LOCAL_FOLDER = Path(__file__).resolve().parent.parent / "dist" / "hub"
+REPO_HELP = "the Hub repo to load (default: what `make hub` built)"
+
+
+def load(repo: str | None) -> tuple[Any, torch.device]:
+    """Return the package, with its process group started, and this rank's device."""
+    if repo is None and "LOCAL_KERNELS" not in os.environ:
+        if not LOCAL_FOLDER.exists():
+            sys.exit("run `make hub` (or python scripts/build_hub.py) first, or pass --repo")
+        os.environ["LOCAL_KERNELS"] = f"{LOCAL_REPO}={LOCAL_FOLDER}"
+    from kernels import get_kernel
+
+    device = device_type()
+    backend = "cpu" if device == "cpu" and sys.platform == "linux" else None
+    ar = get_kernel(repo or LOCAL_REPO, version=1, trust_remote_code=True, backend=backend)
+    ar.init_process_group()
+    return ar, torch.device(device)
+
+
+def device_type() -> str:
+    return "neuron" if hasattr(torch, "neuron") else "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,0 +1,67 @@
+import os
+import subprocess
+import sys
+
+import pytest
+from ranks import ROOT, Ranks, stand_in, tiny_slots
+from support import command, require
+
+KINDS = {
+    "shm": {},
+    "tiny": {"setup": tiny_slots},
+    "dist": {"env": {"ALL_REDUCE_HBM_ROUTE": "dist"}},
+    "nki": {"backend": "neuron", "setup": stand_in},
+    "backend": {"backend": "shm"},
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hardware", action="store_true", help="use Trainium, not the stand-in")
+
+
+class Worlds:
+    """Worlds of rank processes, kept from test to test until one fails in them."""
+
+    def __init__(self, hardware):
+        self.hardware, self.open = hardware, {}
+
+    def __call__(self, kind, size, function, *args):
+        options, deadline = KINDS[kind], {}
+        if kind == "nki" and self.hardware:
+            options = {"backend": "neuron", "method": "spawn", "timeout": 1800}
+            deadline = {"deadline": 3600}  # Every new shape compiles.
+        if (kind, size) not in self.open:
+            if self.hardware:  # A NeuronCore belongs to one process at a time.
+                self.close()
+            self.open[kind, size] = Ranks(size, **options)
+        try:
+            return self.open[kind, size].run(function, *args, **deadline)
+        except BaseException:
+            self.open.pop((kind, size)).close()
+            raise
+
+    def close(self):
+        while self.open:
+            self.open.popitem()[1].close()
+
+
+@pytest.fixture(scope="session")
+def on(request):
+    """on(kind, size, function, *args) runs the function on every rank, and returns the results."""
+    worlds = Worlds(request.config.getoption("--hardware"))
+    yield worlds
+    worlds.close()
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    """A folder that holds build/<variant>."""
+    folder = tmp_path_factory.mktemp("hub")
+    command(sys.executable, ROOT / "scripts" / "build_hub.py", "--out", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def may_unshare():
+    allowed = subprocess.run(["unshare", "--net", "--mount", "true"], check=False).returncode == 0
+    require(allowed and os.geteuid() == 0, "namespaces need root")

@@ -1,0 +1,107 @@
+"""A real `neuron` device type, whose tensors each wrap a CPU tensor."""
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import (
+    _DummyBackendModule,
+    _setup_privateuseone_for_python_backend,
+)
+
+aten = torch.ops.aten
+
+
+class Runtime(_DummyBackendModule):
+    started = False
+    synchronisations = 0
+
+    def is_available(self):
+        self.started = True
+        return True
+
+    def device_count(self):
+        self.started = True
+        return 1
+
+    def synchronize(self):
+        self.synchronisations += 1
+
+    def set_device(self, index):
+        pass
+
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+
+runtime = Runtime()
+_setup_privateuseone_for_python_backend("neuron", runtime)
+
+
+class NeuronTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls,
+            host.shape,
+            host.stride(),
+            host.storage_offset(),
+            dtype=host.dtype,
+            device="neuron:0",
+        )
+        tensor.host = host
+        return tensor
+
+    def __repr__(self):
+        return f"NeuronTensor({self.host})"
+
+    def tolist(self):
+        return self.host.tolist()
+
+    def __tensor_flatten__(self):
+        return ["host"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return NeuronTensor(inner["host"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        mixes = func in (aten.copy_.default, aten.index.Tensor)
+        if not mixes and any(not isinstance(x, cls) and x.ndim for x in tensors):
+            raise RuntimeError(f"{func} was given tensors on both neuron and the CPU")
+        leaves = (kwargs.get("device") or torch.device("neuron")).type != "neuron"
+        if kwargs.get("device") and not leaves:
+            kwargs["device"] = torch.device("cpu")
+        host_args, host_kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
+        result = func(*host_args, **host_kwargs)
+        if func is aten.copy_.default:
+            return args[0]
+        if leaves:
+            return result
+        wrapped = tree_map_only(torch.Tensor, cls, result)
+        return return_and_correct_aliasing(func, args, kwargs, wrapped)
+
+
+def _factory(op):
+    def make(*args, **kwargs):
+        runtime.started = True
+        return NeuronTensor(op(*args, **{**kwargs, "device": torch.device("cpu")}))
+
+    return make
+
+
+def _copy(source, target, non_blocking=False):
+    getattr(target, "host", target).copy_(getattr(source, "host", source))
+    return target
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_copy_from", _copy, "PrivateUse1")
+for _op in (
+    *(aten.empty.memory_format, aten.empty_strided.default),
+    *(aten.arange.default, aten.arange.start, aten.arange.start_step),
+):
+    _library.impl(_op, _factory(_op), "PrivateUse1")
