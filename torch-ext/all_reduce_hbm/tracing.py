@@ -26,7 +26,7 @@ NAMESPACE = __package__  # A pip copy and a Hub copy each have their own operato
 def ordered_op(function: Callable[..., Any]) -> Any:
     """Register `function` as an operator that graphs must run, and run in program order."""
     op = torch.library.custom_op(f"{NAMESPACE}::{function.__name__}", function, mutates_args=())
-    torch.library._register_effectful_op(op, torch.library.EffectType.ORDERED)
+    op.register_effect(torch.library.EffectType.ORDERED)
     return op
 
 

@@ -1,0 +1,73 @@
+import pytest
+import torch
+import torch.distributed as dist
+from oracle import data
+from support import taking
+from torch import nn
+from torch.testing import assert_close
+
+import all_reduce_hbm as ar
+
+
+def mlp_matches(sequence_parallel, features):
+    rank, size = dist.get_rank(), dist.get_world_size()
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(8, features), nn.Tanh(), nn.Linear(features, 8))
+    sharded = nn.Sequential(
+        ar.ColumnParallelLinear.from_linear(whole[0], sequence_parallel=sequence_parallel),
+        nn.Tanh(),
+        ar.RowParallelLinear.from_linear(whole[2], sequence_parallel=sequence_parallel),
+    )
+
+    def own(x):
+        return x.chunk(size, 1)[rank] if sequence_parallel else x
+
+    x = data(0, (2, 6, 8)).requires_grad_()
+    ours = own(x).detach().requires_grad_()
+    whole(x).square().sum().backward()
+    for run in (sharded, torch.compile(sharded, fullgraph=True, backend="aot_eager")):
+        sharded.zero_grad()
+        ours.grad = None
+        with taking("shm"):
+            y = run(ours)
+            y.square().sum().backward()
+        assert_close(y, own(whole(x)))
+        assert_close(ours.grad, own(x.grad))
+        assert_close(sharded[0].weight.grad, whole[0].weight.grad.tensor_split(size)[rank])
+        assert_close(sharded[0].bias.grad, whole[0].bias.grad.tensor_split(size)[rank])
+        assert_close(sharded[2].weight.grad, whole[2].weight.grad.tensor_split(size, 1)[rank])
+        assert_close(sharded[2].bias.grad, whole[2].bias.grad)
+    assert_close(
+        ar.clip_grad_norm_(sharded, 1.0), nn.utils.clip_grad_norm_(whole.parameters(), 1.0)
+    )
+    assert_close(ar.full_state_dict(sharded), whole.state_dict())
+
+
+@pytest.mark.parametrize("features", [12, 13])
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_a_column_and_row_pair_is_the_whole_mlp(on, sequence_parallel, features):
+    on("shm", 3, mlp_matches, sequence_parallel, features)
+
+
+def constructed():
+    torch.manual_seed(0)
+    whole = nn.Linear(5, 7, dtype=torch.float64)
+    torch.manual_seed(0)
+    column = ar.ColumnParallelLinear(5, 7, gather_output=True, dtype=torch.float64)
+    x = data(0, (2, 5), torch.float64)
+    with taking("shm"):
+        assert_close(column(x), whole(x))
+
+    torch.manual_seed(dist.get_rank())
+    row = ar.RowParallelLinear(5, 7, dtype=torch.float64)
+    assert not row.bias.any()
+    row.load_state_dict(whole.state_dict())
+    assert_close(row(x.tensor_split(3, 1)[dist.get_rank()]), whole(x))
+    assert ar.RowParallelLinear(6, 7, False, device="meta").weight.shape == (7, 2)
+    assert ar.RowParallelLinear.from_linear(nn.Linear(3, 3, False)).bias is None
+    with pytest.raises(TypeError, match="not Conv1d"):
+        ar.RowParallelLinear.from_linear(nn.Conv1d(1, 1, 1))
+
+
+def test_constructors_and_loading_whole_weights(on):
+    on("shm", 3, constructed)
