@@ -28,7 +28,7 @@ constexpr int32_t kDlCpu = 1;
 
 // The two tuples that replay.py builds.
 enum Setup { kTensor, kParameter, kExchange, kEntries, kGroups, kGuards, kFlags, kGradEnabled,
-             kBumpVersion, kRequiresGrad, kIsNeg, kSetupSize };
+             kBumpVersion, kRequiresGrad, kDtype, kIsNeg, kStorageOffset, kSetupSize };
 enum Entry { kEngine, kPlan, kAllocate, kLayout, kOwner, kAcquire, kRelease, kPending, kFail, kBumps };
 enum Argument { kOptions, kIn, kOut, kResidual, kWeight, kArguments };
 
@@ -129,19 +129,31 @@ class Key {
     return add(')');
   }
 
+  // In a view of freed storage, the address is just the view's offset. No offset reaches 16 TiB.
+  bool has_memory(PyObject* object, const DlTensor& tensor) const {
+    const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data);
+    if (address >> 44) return true;
+    const Owned offset(PyObject_CallFunctionObjArgs(replays_.field[kStorageOffset], object, nullptr));
+    return offset && address > PyLong_AsUnsignedLongLongMask(offset) * tensor.type_bits / 8;
+  }
+
   bool add_tensor(PyObject* object, Memory& found) {
     PyObject* const* field = replays_.field;
     const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
     DlTensor tensor;
     if ((type != field[kTensor] && type != field[kParameter]) ||
         replays_.exchange->view(object, &tensor) != 0 || tensor.device_type != kDlCpu ||
-        !tensor.data)
+        !has_memory(object, tensor))
       return false;
     int64_t elements = 1;
     for (int32_t dim = tensor.ndim; dim-- > 0; elements *= tensor.shape[dim])
       if (tensor.shape[dim] != 1 && tensor.strides[dim] != elements) return false;
     found = {tensor.data + tensor.byte_offset,
              static_cast<size_t>(elements) * tensor.type_bits * tensor.type_lanes / 8};
+    if (tensor.type_bits <= 8) {  // DLPack cannot tell uint8 from uint4, for one.
+      const Owned dtype(PyObject_GetAttr(object, field[kDtype]));
+      if (!dtype || !add('d') || !add(static_cast<PyObject*>(dtype))) return false;
+    }
     return add('t') && add(&tensor.ndim, 8) &&  // With the dtype, which follows it.
            add(tensor.shape, static_cast<size_t>(tensor.ndim) * sizeof(int64_t)) &&
            is_off(PyObject_CallFunctionObjArgs(field[kIsNeg], object, nullptr)) &&
@@ -180,9 +192,10 @@ PyObject* new_output(const Replays& replays, PyObject* entry, char*& start) {
   return out;
 }
 
-// Returns the engine's verdict, or None if earlier calls are still queued.
+// Returns the engine's verdict, or None if it is another call's turn.
 PyObject* run_in_turn(Replays& replays, PyObject* entry, const Plan& plan, const Buffers& buffers) {
-  if (!Owned(PyObject_CallNoArgs(PyTuple_GetItem(entry, kAcquire)))) return nullptr;
+  const Owned locked(PyObject_CallFunctionObjArgs(PyTuple_GetItem(entry, kAcquire), Py_False, nullptr));
+  if (locked != Py_True) return locked ? Py_NewRef(Py_None) : nullptr;
   const bool next = PyObject_Size(PyTuple_GetItem(entry, kPending)) == 0;
   replays.count += next;
   PyObject* verdict = next ? execute(engine_of(PyTuple_GetItem(entry, kEngine)), plan, buffers)

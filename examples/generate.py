@@ -15,9 +15,10 @@ import subprocess
 import sys
 import time
 
-import hub
 import torch
 import torch.distributed as dist
+
+import hub
 
 
 def parse() -> argparse.Namespace:

@@ -13,11 +13,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import hub
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+import hub
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 4096, 14336, 32, 8, 128
 TOKENS = 128
@@ -66,7 +67,7 @@ def seeded(seed: int, shape: tuple[int, ...], scale: float = 1) -> Tensor:
 def forward_and_backward(
     rank: int, size: int, like: Tensor, enter: Step, reduce: Step
 ) -> dict[str, Tensor]:
-    """The output and the gradients of one rank's shard, in the dtype and on the device of `like`."""
+    """The output and gradients of one rank's shard, in the dtype and on the device of `like`."""
     weights = {
         name: seeded(seed, shape, shape[1] ** -0.5).chunk(size, dim)[rank].to(like, copy=True)
         for seed, (name, (shape, dim)) in enumerate(WEIGHTS.items())

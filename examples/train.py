@@ -9,7 +9,6 @@ import argparse
 import sys
 from pathlib import Path
 
-import hub
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -18,6 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+
+import hub
 
 BATCH, CONTEXT, WIDTH, LAYERS = 12, 64, 128, 2
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from ranks import ROOT, Ranks, stand_in, tiny_slots
 from support import command, require
 

@@ -28,7 +28,7 @@ multiprocessing.get_context("forkserver").set_forkserver_preload(
 
 
 class Ranks:
-    """`size` processes. Each runs `setup()`, and then joins a `backend` world unless that is None."""
+    """`size` processes. Each runs `setup()`, then joins a `backend` world, if one is given."""
 
     def __init__(
         self, size, backend="gloo", env=None, setup=None, timeout=120, method="forkserver"

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks
-from support import taking
 from torch.autograd import forward_ad
 
 import all_reduce_hbm as ar
+from ranks import Ranks
+from support import taking
 
 x, wide, matrix = torch.ones(6, 2), torch.ones(14), torch.ones(2, 3)
 leaf = torch.ones(6, 2, requires_grad=True)
@@ -18,10 +18,10 @@ def dual():
         ar.all_reduce(forward_ad.make_dual(x.clone(), x))
 
 
-def freed():
-    y = x.clone()
+def freed(offset):
+    y = torch.ones(12, 2)[offset : offset + 6]
     y.untyped_storage().resize_(0)
-    ar.all_reduce(y)
+    return y
 
 
 def distributed_tensor():
@@ -37,7 +37,14 @@ CASES = {
     "sparse csr": (TypeError, "sparse", lambda: ar.all_gather(x.to_sparse_csr())),
     "nested": (TypeError, "nested", lambda: ar.all_reduce(torch.nested.nested_tensor([x, x]))),
     "DTensor": (TypeError, "DTensor.*to_local", distributed_tensor),
-    "freed": (TypeError, "no memory", freed),
+    "freed": (TypeError, "no memory", lambda: ar.all_reduce(freed(0))),
+    "freed view": (TypeError, "no memory", lambda: ar.all_reduce(freed(6))),
+    "freed out": (ValueError, "no memory", lambda: ar.all_reduce(x, out=freed(6))),
+    "functionalized": (
+        TypeError,
+        "no memory",
+        lambda: torch.func.functionalize(lambda y: ar.all_reduce(y[6:]))(torch.ones(12, 2)),
+    ),
     "vmap": (TypeError, "vmap", lambda: torch.vmap(ar.all_reduce)(x[None])),
     "outsider": (ValueError, r"rank 0 is not in ranks \[1, 2\]", lambda: ar.all_reduce(x, [1, 2])),
     "non-member": (ValueError, "not in this process group", lambda: ar.all_reduce(x, -100)),

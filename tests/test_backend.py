@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+
+import all_reduce_hbm as ar
 from oracle import answer, assert_same, data, reduced
 from ranks import Ranks
 from support import taking
-
-import all_reduce_hbm as ar
 
 
 def inputs(shape=(12, 2), dtype=torch.float32, seed=0, kind="exact"):
@@ -292,3 +292,57 @@ def test_timeouts_and_errors_reach_the_work_and_its_future():
         ranks.start(times_out)
         ranks.start(os._exit, 0, only=[1])
         assert ranks.results() == [None, None]
+
+
+def strided_through_gloo():
+    rank, _, xs = inputs()
+    for run, expected in [
+        (lambda y: dist.all_reduce(y, dist.ReduceOp.PRODUCT), xs[0] * xs[1]),
+        (lambda y: dist.reduce(y, 0), None if rank else xs[0] + xs[1]),
+        (lambda y: dist.scatter(y, None if rank else [x.T.contiguous().T for x in xs]), xs[rank]),
+        (lambda y: dist.gather(y.clone(), None if rank else [y.clone(), y]), xs[1]),
+    ]:
+        wide = torch.stack([xs[rank], torch.full_like(xs[0], 99)], -1)
+        run(wide[..., 0])
+        assert expected is None or torch.equal(wide[..., 0], expected)
+        assert (wide[..., 1] == 99).all()
+
+
+def test_strided_tensors_are_safe_in_what_gloo_serves(on):
+    on("backend", 2, strided_through_gloo)
+
+
+def state_at_call_time(route):
+    rank, size, xs = inputs()
+    time.sleep(0.2 * rank)
+    with taking(route):
+        with torch.inference_mode():
+            first = dist.all_reduce(y := xs[rank].clone(), async_op=True)
+        parts, outs = list(xs[rank].chunk(size)), [torch.empty(12, 2) for _ in xs]
+        kept, own = list(outs), torch.empty(12 // size, 2)
+        works = [
+            dist.reduce_scatter(own, parts, async_op=True),
+            dist.all_gather(outs, y, async_op=True),
+        ]
+        parts[:], outs[:] = [part + 1 for part in parts], [out.clone() for out in outs]
+        last = works[-1].get_future()
+        first.get_future().then(lambda _: last.wait()).wait()
+    assert_same(own, answer("reduce_scatter", xs, rank))
+    assert_same(kept[-1], reduced(xs))
+
+
+def test_an_async_call_keeps_its_lists_and_mode_and_callbacks_may_wait(on):
+    on("backend", 2, state_at_call_time, "shm")
+    with Ranks(2, "shm", {"ALL_REDUCE_HBM_ROUTE": "dist"}) as ranks:
+        ranks.run(state_at_call_time, "dist", deadline=20)
+
+
+def other_ops_disagree():
+    op = [dist.ReduceOp.PRODUCT, dist.ReduceOp.BOR, dist.ReduceOp.SUM][dist.get_rank()]
+    with pytest.raises(ar.MismatchError, match=r"(?s)op=product.*op=bor.*op=sum"):
+        dist.all_reduce(torch.ones(3, dtype=torch.int32), op)
+
+
+def test_ops_that_only_gloo_has_are_compared_too():
+    with Ranks(3, "shm") as ranks:
+        ranks.run(other_ops_disagree)

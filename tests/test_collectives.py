@@ -5,10 +5,10 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import COLLECTIVES, FLOATS, INTEGERS, answer, assert_same, data
-from support import device, taking
 
 import all_reduce_hbm as ar
+from oracle import COLLECTIVES, FLOATS, INTEGERS, answer, assert_same, data
+from support import device, taking
 
 NKI = pytest.param("nki", marks=pytest.mark.neuron)
 KERNEL_DTYPES = FLOATS[:3]
@@ -139,8 +139,8 @@ def special_values(route):
                 with taking(route):
                     result = getattr(ar, collective)(xs[rank], op=op)
                 assert_same(result, answer(collective, xs, rank, op))
-    large = torch.full((3,), 60000.0 - 32 * rank, dtype=torch.float16)
-    assert ar.all_reduce(large, op="avg").tolist() == [60000.0 - 16 * (size - 1)] * 3
+    large = torch.full((3,), 60000.0 - 64 * rank, dtype=torch.float16)
+    assert ar.all_reduce(large, op="avg").tolist() == [60000.0 - 32 * (size - 1)] * 3
 
 
 @pytest.mark.parametrize("route", ["shm", "dist"])

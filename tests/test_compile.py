@@ -1,12 +1,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import data
-from support import taking
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import all_reduce_hbm as ar
+from oracle import data
+from support import taking
 
 
 def everything(x, w, ranks, ar=ar):
@@ -116,6 +116,11 @@ def test_opcheck(on):
     on("shm", 2, opcheck)
 
 
+class Reducer(torch.nn.Module):
+    def forward(self, x):
+        return ar.all_reduce(x)
+
+
 def without_data():
     x, w = data(dist.get_rank(), (6, 8)), data(0, (8, 8))
     shapes = [y.shape for y in everything(x, w, None)]
@@ -126,6 +131,8 @@ def without_data():
     ar.all_reduce(x)
     for traced in (
         make_fx(lambda x: ar.all_reduce(x))(x),
+        make_fx(lambda x: ar.all_reduce(x), pre_dispatch=True)(x),
+        torch.export.export(Reducer(), (x,)).module(),
         torch.jit.trace(lambda x: ar.all_reduce(x), x),
     ):
         with taking("shm"):

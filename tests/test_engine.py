@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import FLOATS, INTEGERS, answer, assert_same, bits, data, reduced
-from ranks import Ranks, my_rank, tiny_slots
-from support import require, taking
 
 import all_reduce_hbm as ar
 from all_reduce_hbm import collectives
 from all_reduce_hbm.routes.shm import native
+from oracle import FLOATS, INTEGERS, answer, assert_same, bits, data, reduced
+from ranks import Ranks, my_rank, tiny_slots
+from support import require, taking
 
 ISAS = {"x86_64": ["avx512", "avx2"], "aarch64": ["neon"]}.get(platform.machine(), [])
 
@@ -179,3 +179,17 @@ def replays():
 
 def test_a_repeated_call_skips_the_python_checks(on):
     on("shm", 2, replays)
+
+
+def alike_dtypes():
+    dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    for dtype in sorted((d for d in dtypes if "torch.q" not in str(d)), key=str) * 2:
+        xs = [data(peer, (16 * dtype.itemsize,), torch.uint8) & 1 for peer in range(2)]
+        with taking("shm"):
+            y = ar.all_gather(xs[dist.get_rank()].view(dtype))
+        assert y.dtype == dtype
+        assert_same(y.view(torch.uint8), torch.cat(xs))
+
+
+def test_no_dtype_is_replayed_as_another(on):
+    on("shm", 2, alike_dtypes)

@@ -4,12 +4,13 @@ import copy
 
 import torch
 import torch.distributed as dist
-from oracle import data
-from support import taking
-from test_models import tiny, tokens
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
+
+from oracle import data
+from support import taking
+from test_models import tiny, tokens
 
 
 def models():

@@ -1,22 +1,25 @@
 """A rank that dies, stalls, disagrees or is interrupted: what its peers get, and how soon."""
 
+import contextlib
 import os
 import signal
 import struct
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import COLLECTIVES, assert_same, data
-from ranks import DIED, Ranks, init, my_rank, tiny_slots
-from support import taking
 
 import all_reduce_hbm as ar
 from all_reduce_hbm import handshake, registry
 from all_reduce_hbm.groups import members_of
 from all_reduce_hbm.tp import overlap
+from oracle import COLLECTIVES, assert_same, data
+from ranks import DIED, Ranks, init, my_rank, stand_in, tiny_slots
+from support import TORCHRUN, command, taking
 
 
 def shm_route():
@@ -180,8 +183,6 @@ def on_other_devices():
 
 
 def test_a_call_that_goes_to_dist_is_compared_too():
-    from ranks import stand_in
-
     with Ranks(2, "neuron", setup=stand_in) as ranks:
         assert_all(ranks.run(on_other_devices), ar.MismatchError, "route=dist")
 
@@ -201,11 +202,25 @@ def async_call():
     work.wait()
 
 
-@pytest.mark.parametrize("moment", ["set-up", "call", "async call"])
+def behind_an_async_call():
+    dist.all_reduce(torch.ones(6), async_op=True)
+    time.sleep(0.1)
+    call()
+
+
+WAITS = {
+    "set-up": call,
+    "call": call,
+    "async call": async_call,
+    "async queue": behind_an_async_call,
+}
+
+
+@pytest.mark.parametrize("moment", WAITS)
 def test_ctrl_c_is_prompt_and_fails_the_peers(moment):
-    with Ranks(3, "shm" if moment == "async call" else "gloo") as ranks:
+    with Ranks(3, "shm" if "async" in moment else "gloo") as ranks:
         ranks.run(my_rank if moment == "set-up" else call)
-        ranks.start(interrupted, async_call if moment == "async call" else call, only=[0])
+        ranks.start(interrupted, WAITS[moment], only=[0])
         ranks.start(failing, only=[1])
         time.sleep(1)
         ranks.signal(0, signal.SIGINT)
@@ -307,3 +322,55 @@ def from_a_child(used):
 def test_a_forked_child_is_refused(backend, used):
     with Ranks(2, backend) as ranks:
         ranks.run(from_a_child, used)
+
+
+def connect_from_threads(port):
+    store = dist.TCPStore("127.0.0.1", port)
+    dist.init_process_group("gloo", store=store, rank=my_rank(), world_size=3)
+    pairs = [[my_rank(), (my_rank() + step) % 3] for step in (1, 2)]
+    with ThreadPoolExecutor() as threads, taking("dist"):
+        return list(threads.map(lambda pair: ar.all_reduce(torch.ones(()), pair).item(), pairs))
+
+
+def test_threads_can_set_up_overlapping_groups_at_once():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with Ranks(3, None, {"ALL_REDUCE_HBM_ROUTE": "dist"}) as ranks:
+        assert ranks.run(connect_from_threads, server.port, deadline=30) == [[2, 2]] * 3
+
+
+EXITS_WITH_A_CALL_OPEN = """
+import torch, torch.distributed as dist, all_reduce_hbm as ar
+ar.init_process_group()
+other = dist.new_group()
+dist.barrier()
+if dist.get_rank() == 1:
+    dist.all_reduce(torch.ones(1), group=other, async_op=True)
+else:
+    try:
+        dist.barrier()
+    except ar.PeerLostError as error:
+        print(error)
+"""
+
+
+def test_a_rank_that_exits_with_an_unanswered_async_call_is_lost():
+    script = sys.executable, "-c", EXITS_WITH_A_CALL_OPEN
+    done = command(*TORCHRUN, "--nproc-per-node=2", "--no-python", *script, deadline=60)
+    assert "lost rank 1" in done.stdout
+
+
+def interrupted_anywhere():
+    """In a group of one the Python path is all there is, so interrupts land all over it."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    lock = registry.communicator_of(members_of(None)).turns.lock
+    for attempt in range(2000):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 1e-7)
+            while True:
+                ar.all_reduce(x)
+        assert not lock._is_owned()
+
+
+def test_ctrl_c_never_leaves_the_group_locked():
+    with Ranks(1) as ranks:
+        ranks.run(interrupted_anywhere, deadline=60)

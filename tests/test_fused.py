@@ -6,14 +6,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_same, data, reduced
-from support import device, taking
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
 from all_reduce_hbm.routes.dist import DistRoute
 from all_reduce_hbm.routes.shm.route import ShmRoute
 from all_reduce_hbm.tp import overlap
+from oracle import assert_same, data, reduced
+from support import device, taking
 
 ROUTES = pytest.mark.parametrize(
     ("kind", "route"), [("shm", "shm"), ("tiny", "shm"), ("dist", "dist")]

@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import data
-from support import device, taking
 from torch.utils.checkpoint import checkpoint
 
 import all_reduce_hbm as ar
+from oracle import data
+from support import device, taking
 
 # For each pair: ours, every rank's result from every rank's input, and whether all ranks go on
 # alike, in which case the loss counts once.

@@ -4,16 +4,16 @@ import contextlib
 import functools
 import signal
 
-import hosts
 import pytest
 import torch
 import torch.distributed as dist
+
+import all_reduce_hbm as ar
+import hosts
 from oracle import COLLECTIVES, answer, assert_same, bits, data
 from ranks import Ranks, my_rank
 from support import require, taking
 from test_collectives import random_cases, run_case, special_values
-
-import all_reduce_hbm as ar
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +113,19 @@ def test_a_lost_leader_fails_both_hosts(names):
         ranks.run(run_case, "staged", "all_reduce", (3,), torch.float32, 0)
         ranks.signal(2, signal.SIGKILL)
         assert ranks.run(fails, only=[0, 1, 3], deadline=20)[1:] == ["PeerLostError"] * 2
+
+
+def disagree(ours, theirs):
+    with pytest.raises(ar.CollectiveError) as error:
+        ar.all_reduce(torch.ones(ours if my_rank() < 2 else theirs))
+    with pytest.raises(ar.CollectiveError, match="has failed"):
+        ar.all_reduce(torch.ones(1))
+    return error.value
+
+
+@pytest.mark.parametrize("count", [0, 4])
+def test_hosts_that_disagree_are_told(names, count):
+    with placed(names, (0, 0, 1)) as ranks:
+        errors = ranks.run(disagree, 3, count, deadline=20)
+    assert list(map(type, errors)) == [ar.MismatchError, ar.PeerLostError, ar.MismatchError]
+    assert f"rank 2: all_reduce({count} x" in str(errors[0])

@@ -1,4 +1,4 @@
-"""Hostile surroundings: nothing leaks, nothing is shared by mistake, and nothing raises a signal."""
+"""Hostile surroundings: nothing leaks, nothing is shared by mistake, no signal is raised."""
 
 import contextlib
 import ctypes
@@ -15,12 +15,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import assert_same, data, reduced
-from ranks import Ranks, init, my_rank, tiny_slots
-from support import private_bytes, taking
 
 import all_reduce_hbm as ar
 from all_reduce_hbm.routes.shm import native, segment
+from oracle import assert_same, data, reduced
+from ranks import Ranks, init, my_rank, tiny_slots
+from support import private_bytes, taking
 
 CLONE_NEWNS, CLONE_NEWNET, MS_RDONLY, MS_PRIVATE_TREE = 0x20000, 0x40000000, 1, (1 << 18) | 16384
 NOBODY = 65534

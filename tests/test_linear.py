@@ -1,12 +1,12 @@
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import data
-from support import taking
 from torch import nn
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
+from oracle import data
+from support import taking
 
 
 def mlp_matches(sequence_parallel, features):

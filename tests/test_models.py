@@ -5,12 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
-from ranks import Ranks
-from support import private_bytes, taking
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
 from all_reduce_hbm.tp.models import split_heads
+from ranks import Ranks
+from support import private_bytes, taking
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FAMILIES = {

@@ -10,11 +10,11 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+
+import all_reduce_hbm as ar
 from oracle import answer, assert_same, data
 from ranks import STAND_IN, Ranks, init, my_rank, stand_in
 from support import taking
-
-import all_reduce_hbm as ar
 
 KERNELS = "nkilib.experimental.collectives.collectives"
 

@@ -2,8 +2,8 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .agreement import Agreement, agree
 from .calls import Call
-from .errors import CollectiveError, PeerLostError, repeated
+from .errors import FirstFailure
 from .groups import Members, process_group_of
 from .records import recorded
 from .routes import Route
@@ -23,6 +23,8 @@ from .routes.staged import StagedRoute
 from .routing import LOCAL, Explanation, route_on_cpu, route_on_neuron
 from .settings import read_settings
 from .turns import Turns
+
+_Result = TypeVar("_Result")
 
 _CPU = torch.device("cpu")
 
@@ -38,17 +40,14 @@ class Communicator:
         self.turns = Turns()
         self._store = store
         self._agreement: Agreement | None = None
-        self._failure: tuple[type[CollectiveError], str] | None = None
+        self._failure = FirstFailure()
         self._gloo: ProcessGroup | None = None
         self._staged: StagedRoute | None = None
 
     @property
     def agreement(self) -> Agreement:
         """The first use waits for all members."""
-        if self._agreement is None:
-            with self.turns:
-                self._agreement = self._agreement or self._agree()
-        return self._agreement
+        return self._agreement or self.turns.take(self._agree)
 
     def explain(
         self, call: Call, shape: Sequence[int], dtype: torch.dtype, device: torch.device
@@ -68,27 +67,51 @@ class Communicator:
 
     def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Run a checked call on plain, contiguous tensors."""
-        with self.turns:
-            name = self.explain(call, x.shape, x.dtype, x.device).route
-            if name == "nki":
-                call = self.with_partition(call)
-            with self.calling(name, call, x, None if name == "shm" else x.shape) as route:
-                result = route.run(call, x, out)
+        name = self.explain(call, x.shape, x.dtype, x.device).route
+        if name == "nki":
+            call = self.with_partition(call)
+
+        def action(route: Route) -> Tensor:
+            result = route.run(call, x, out)
             return result if out is None or result is out else out.copy_(result)
 
-    @contextlib.contextmanager
-    def calling(
-        self, name: str, call: Call, x: Tensor, shape: Sequence[int] | None
-    ) -> Iterator[Any]:
-        """Take the group's turn for one call on the route `name`, and yield that route.
+        return self.perform(name, call, x, None if name == "shm" else x.shape, action)
+
+    def perform(
+        self,
+        name: str,
+        call: Call,
+        x: Tensor,
+        shape: Sequence[int] | None,
+        action: Callable[[Any], _Result],
+    ) -> _Result:
+        """Return action(the route `name`), as one call of the group.
 
         With a `shape`, the call is first compared with the peers'. Leave it out only where the
         engine will do that itself.
         """
-        with self.turns, recorded(call.collective, name, x):
-            if shape is not None and self.members.size > 1 and (shm := self.agreement.shm):
-                shm.announce(call, shape, x.dtype, name)
-            yield self._route(name, x.device)
+
+        def turn() -> _Result:
+            self._failure.repeat()
+            with recorded(call.collective, name, x):
+                if shape is not None and self.members.size > 1 and (shm := self.agreement.shm):
+                    shm.announce(call, shape, x.dtype, name)
+                try:
+                    return action(self._route(name, x.device))
+                except Exception as error:
+                    if name in ("shm", "staged"):  # The peers are half way through this call.
+                        self._failure.keep(error, self.members.ranks[self.members.rank])
+                        self.abandon()
+                    raise
+
+        return self.in_turn(turn)
+
+    def in_turn(self, action: Callable[[], _Result]) -> _Result:
+        try:
+            return self.turns.take(action)
+        except (KeyboardInterrupt, SystemExit):  # This rank's next call must not pass for this one.
+            self.abandon()
+            raise
 
     def abandon(self) -> None:
         """Make the calls that wait for this rank fail, on every rank of its host."""
@@ -131,24 +154,25 @@ class Communicator:
             between = None
             if rank in leaders:
                 between = DistRoute(self._connect("leaders", leaders.index(rank), len(leaders)))
-            abandon = agreement.shm.engine.abandon if agreement.shm else lambda: None
-            self._staged = StagedRoute(agreement.hosts, rank, inside, between, abandon)
+            self._staged = StagedRoute(self.members, agreement.hosts, inside, between)
         return self._staged
 
     def _connect(self, purpose: str, rank: int, size: int) -> ProcessGroup:
-        store = dist.HashStore() if size == 1 else self._store
-        prefix = f"all_reduce_hbm/{self.agreement.digest if size > 1 else ''}/{purpose}"
+        if size == 1:
+            return private_gloo(dist.HashStore(), rank, size, self.timeout)
+        prefix, store = f"all_reduce_hbm/{self.agreement.digest}/{purpose}", self._store
+        with contextlib.suppress(RuntimeError):  # Not every store can.
+            store = store.clone()  # gloo blocks its client, which other threads' groups need.
         return private_gloo(dist.PrefixStore(prefix, store), rank, size, self.timeout)
 
     def _agree(self) -> Agreement:
-        if self._failure:
-            raise repeated(*self._failure)
-        try:
-            return agree(self.members, self._store, self.settings, self.timeout)
-        except CollectiveError as error:
-            self._failure = type(error), str(error)
-            raise
-        except BaseException as error:
-            rank = self.members.ranks[self.members.rank]
-            self._failure = PeerLostError, f"rank {rank} left the group's set-up with {error!r}"
-            raise
+        self._failure.repeat()
+        if self._agreement is None:
+            try:
+                self._agreement = agree(self.members, self._store, self.settings, self.timeout)
+            except BaseException as error:
+                self._failure.keep(error, self.members.ranks[self.members.rank])
+                raise
+            if self._agreement.shm:  # Replayed calls fail there, without passing through here.
+                self._failure = self._agreement.shm.failure
+        return self._agreement

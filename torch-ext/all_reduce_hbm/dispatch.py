@@ -18,6 +18,7 @@ def is_traced(x: Tensor) -> bool:
         or x.is_meta
         or isinstance(x, FakeTensor)
         or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
         or torch._C._is_tracing()
     )
 

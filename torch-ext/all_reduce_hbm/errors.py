@@ -24,11 +24,24 @@ class AbsentError(PeerLostError, CollectiveTimeoutError):
     """A rank did not finish a group's set-up. Until then a dead rank and a late one look alike."""
 
 
-def repeated(kind: type[CollectiveError], message: str) -> CollectiveError:
-    """The error for a call on a group that has already failed."""
-    return kind(
-        "this group has failed; destroy the process group and make it anew. The cause: " + message
-    )
+class FirstFailure:
+    """Keeps a group's first error as text: its traceback would keep tensors and groups alive."""
+
+    def __init__(self) -> None:
+        self._kept: tuple[type[CollectiveError], str] | None = None
+
+    def keep(self, error: BaseException, rank: int) -> None:
+        if self._kept is None and isinstance(error, CollectiveError):
+            self._kept = type(error), str(error)
+        elif self._kept is None:
+            self._kept = PeerLostError, f"rank {rank} left a call half way, with {error!r}"
+
+    def repeat(self) -> None:
+        if self._kept is not None:
+            kind, cause = self._kept
+            raise kind(
+                f"this group has failed; destroy the process group and make it anew. Cause: {cause}"
+            )
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

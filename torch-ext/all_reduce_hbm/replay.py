@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for
 from torch.autograd import forward_ad, profiler
 from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils import _python_dispatch
 
 from . import records
 from .calls import Call, result_shape
@@ -39,9 +40,18 @@ def _new_replays() -> Any:
             *(Tensor, torch.nn.Parameter, Tensor.__dlpack_c_exchange_api__),
             *(_entries, distributed_c10d._pg_map),
             (torch._C._len_torch_dispatch_stack, torch._C._is_tracing),
-            (vars(profiler), "_is_profiler_enabled", False, vars(forward_ad), "_current_level", -1),
+            (  # Module variables, and their values at rest.
+                *(vars(profiler), "_is_profiler_enabled", False),
+                *(vars(forward_ad), "_current_level", -1),
+                *(vars(_python_dispatch), "_is_in_torch_dispatch_mode", False),
+            ),
             *(torch.is_grad_enabled, torch._C._increment_version),
-            *(sys.intern("requires_grad"), Tensor.is_neg),
+            *(
+                sys.intern("requires_grad"),
+                sys.intern("dtype"),
+                Tensor.is_neg,
+                Tensor.storage_offset,
+            ),
         )
     return None
 

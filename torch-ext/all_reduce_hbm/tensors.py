@@ -19,8 +19,11 @@ def plain(x: Tensor) -> Tensor:
 
 def writable(out: Tensor) -> bool:
     """Whether a route may write straight to `out`'s memory."""
-    ordinary = not out.is_cpu or (type(out) in (Tensor, torch.nn.Parameter) and _has_memory(out))
-    return ordinary and out.is_contiguous() and not (out.is_conj() or out.is_neg())
+    if out.is_cpu and type(out) not in (Tensor, torch.nn.Parameter):
+        return False
+    if out.is_cpu and out.numel() and not _has_memory(out):
+        raise ValueError("the output tensor has no memory of its own; its storage may be freed")
+    return out.is_contiguous() and not (out.is_conj() or out.is_neg())
 
 
 def check_like(name: str, other: Tensor, x: Tensor) -> None:

@@ -55,7 +55,7 @@ def run(x: Tensor, members: Members, call: Call) -> Tensor:
     shape = tuple([operator.index(length) for length in x.shape])
     lnc, partition, group_name = _neuron_route(tuple(members), tuple(call), shape, x.dtype)
     if lnc:
-        return nki.NkiRoute(members.size, lnc).run(Call(*call[:-1], partition), x)
+        return nki.NkiRoute(members.size, lnc).run(Call(*call[:-1], _constant(partition)), x)
     return FunctionalRoute(members.size, group_name).run(call, x)
 
 

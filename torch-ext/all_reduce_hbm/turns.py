@@ -1,74 +1,89 @@
-"""Puts one group's calls in a single order, whichever thread makes or runs them."""
+"""Puts one group's calls in a single order, whichever thread makes or runs them.
 
+The lock is only ever taken by a plain `with`, which Ctrl-C cannot leave holding it.
+"""
+
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+
+_Result = TypeVar("_Result")
+
+WORKERS = 2  # As in gloo: one can run calls while the other is held up in a user's callback.
+
+
+class Job(NamedTuple):
+    action: Callable[[], object]
+    outcome: Future[Any]  # Set within the job's turn.
+    released: Future[None]  # Set after the turn, so that its callbacks may make calls.
 
 
 class Turns:
-    """`with turns:` waits for all earlier calls and keeps later ones out. It may be nested."""
-
     def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.pending: deque[tuple[Callable[[], object], Future[Any]]] = deque()
-        self._depth = 0
-        self._notifying: int | None = None
-        self._worker: ThreadPoolExecutor | None = None
+        self.lock: Any = threading.RLock()
+        self.pending: deque[Job] = deque()
+        self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._workers: list[threading.Thread] = []
+        self._in_callback = threading.local()
 
-    def __enter__(self) -> None:
-        self.lock.acquire()
-        try:
-            if self.pending:
-                self.run_pending()
-        except BaseException:
-            self.lock.release()
-            raise
-        self._depth += 1
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        self.lock.release()
-
-    def submit(self, job: Callable[[], object]) -> Future[Any]:
-        """Queue `job` for a worker thread, or for whichever thread needs it done sooner."""
-        future: Future[Any] = Future()
-        self.pending.append((job, future))
-        if self._notifying == threading.get_ident():
-            # A callback submitted it and may wait for it, while it holds up the worker.
+    def take(self, action: Callable[[], _Result]) -> _Result:
+        """Run `action` after all earlier calls, and before any later one. It may be nested."""
+        if self.lock._is_owned():
+            return action()
+        while True:
             self.run_pending()
-        else:
-            self._worker = self._worker or ThreadPoolExecutor(1, "all_reduce_hbm")
-            self._worker.submit(self.run_pending)
-        return future
-
-    def run_pending(self, until: Future[Any] | None = None) -> None:
-        while self.pending and not (until and until.done()):
             with self.lock:
-                if self._depth or not self.pending or (until and until.done()):
+                if not self.pending:
+                    return action()
+
+    def submit(self, action: Callable[[], object]) -> Job:
+        """Queue `action` for a worker thread, or for whichever thread needs it done sooner."""
+        job = Job(action, Future(), Future())
+        self.pending.append(job)
+        if getattr(self._in_callback, "depth", 0):
+            self.run_pending(job)  # The callback may wait for it, and hold up the last worker.
+            return job
+        if len(self._workers) < WORKERS:
+            self._workers.append(threading.Thread(None, self._work, "all_reduce_hbm", daemon=True))
+            self._workers[-1].start()
+        self._wake.put(True)
+        return job
+
+    def run_pending(self, until: Job | None = None) -> None:
+        while self.pending and not (until and until.outcome.done()) and not self.lock._is_owned():
+            with self.lock:
+                if not self.pending or (until and until.outcome.done()):
                     return
-                self._run(*self.pending.popleft())
+                job = self.pending.popleft()
+                try:
+                    job.outcome.set_result(job.action())
+                except BaseException as error:
+                    if not job.outcome.done():
+                        job.outcome.set_exception(error)
+            self._release(job)
+            failure = job.outcome.exception()
+            if failure is not None and not isinstance(failure, Exception):
+                raise failure
 
-    def close(self) -> None:
-        if self._worker:
-            self._worker.shutdown(wait=False)
+    def close(self, seconds: float = 0) -> bool:
+        """Let the workers end once the queue is empty. Return whether they did in time."""
+        for _ in self._workers:
+            self._wake.put(False)
+        for worker in self._workers if seconds else ():
+            worker.join(seconds / len(self._workers))
+        return not any(worker.is_alive() for worker in self._workers)
 
-    def _run(self, job: Callable[[], object], future: Future[Any]) -> None:
-        result, error = None, None
-        self._depth += 1
+    def _release(self, job: Job) -> None:
+        depth = getattr(self._in_callback, "depth", 0)
+        self._in_callback.depth = depth + 1
         try:
-            result = job()
-        except BaseException as raised:
-            error = raised
-        self._depth -= 1
-        outer, self._notifying = self._notifying, threading.get_ident()
-        try:
-            if error is None:
-                future.set_result(result)
-            else:
-                future.set_exception(error)
+            job.released.set_result(None)
         finally:
-            self._notifying = outer
-        if error is not None and not isinstance(error, Exception):
-            raise error
+            self._in_callback.depth = depth
+
+    def _work(self) -> None:
+        while self._wake.get():
+            self.run_pending()

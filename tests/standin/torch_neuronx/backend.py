@@ -11,11 +11,11 @@ _NARROWED = {torch.float64: torch.float32, torch.int64: torch.int32}
 
 
 def _host(x):
-    if not isinstance(x, NeuronTensor):
+    if not isinstance(x, NeuronTensor) and not runtime.dispatching:
         raise RuntimeError("the neuron backend takes neuron tensors")
     if x.numel() == 0 or not x.is_contiguous():
         raise RuntimeError("the neuron backend takes no empty or strided tensor")
-    return x.host
+    return getattr(x, "host", x)
 
 
 def _narrowed(x):
@@ -51,6 +51,12 @@ class NeuronGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, out, x, opts):
         return _finished(self.gloo._reduce_scatter_base(_host(out), _narrowed(x), opts))
+
+    def all_gather_single_coalesced(self, outs, xs, opts):
+        return self.all_gather_single(*outs, *xs, opts)
+
+    def reduce_scatter_single_coalesced(self, outs, xs, opts):
+        return self.reduce_scatter_single(*outs, *xs, opts)
 
     def all_to_all_single(self, out, x, out_splits, splits, opts):
         return _finished(

@@ -13,6 +13,7 @@ aten = torch.ops.aten
 
 class Runtime(_DummyBackendModule):
     started = False
+    dispatching = False  # While set, CPU tensors stand for neuron ones.
     synchronisations = 0
 
     def is_available(self):
@@ -76,7 +77,11 @@ class NeuronTensor(torch.Tensor):
         if kwargs.get("device") and not leaves:
             kwargs["device"] = torch.device("cpu")
         host_args, host_kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
-        result = func(*host_args, **host_kwargs)
+        runtime.dispatching = True
+        try:
+            result = func(*host_args, **host_kwargs)
+        finally:
+            runtime.dispatching = False
         if func is aten.copy_.default:
             return args[0]
         if leaves:

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
+from torch.utils._pytree import tree_leaves
 
 from ..calls import Call, can_reduce
 from ..communicator import Communicator
@@ -20,13 +21,20 @@ from ..groups import Members
 from ..registry import refuse_forked_child, release_destroyed
 from ..replay import replay
 from . import transfers
-from .work import Finished, Queued
+from .work import Finished, Queued, watch_at_exit
 
 _CPU = torch.device("cpu")
 _SUM = ReduceOp.SUM
 _OPS = {ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
 _DONE = Finished([])  # For a replayed call with async_op=False, whose caller only waits.
-_GLOO_ONLY = Call("a reduction that only gloo has")
+_COLLECTIVE_OF = {
+    "allreduce": "all_reduce",
+    "allreduce_coalesced": "all_reduce",
+    "allgather": "all_gather",
+    "broadcast": "broadcast",
+    "reduce_scatter": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter",
+}
 
 
 class ShmProcessGroup(ProcessGroup):
@@ -42,6 +50,7 @@ class ShmProcessGroup(ProcessGroup):
             options.timeout.total_seconds(),
         )
         gloo = self.communicator.gloo()._get_backend(_CPU)
+        watch_at_exit(self.communicator)
         self._set_default_backend(ProcessGroup.BackendType.GLOO)
         self._register_backend(_CPU, ProcessGroup.BackendType.GLOO, gloo)
 
@@ -57,8 +66,7 @@ class ShmProcessGroup(ProcessGroup):
     def shutdown(self) -> None:
         communicator = self.__dict__.pop("communicator", None)
         if communicator is not None:
-            communicator.turns.run_pending()
-            communicator.turns.close()
+            communicator.in_turn(communicator.turns.close)
             release_destroyed(also=communicator)
 
     def allreduce(self, tensors: Any, opts: Any = None) -> Any:
@@ -166,13 +174,13 @@ class ShmProcessGroup(ProcessGroup):
         return work
 
     def reduce(self, tensors: Any, *rest: Any) -> Any:
-        return self._in_turn("reduce", tensors, tensors, *rest)
+        return self._rooted("reduce", tensors, *rest)
 
     def gather(self, outs: Any, *rest: Any) -> Any:
-        return self._in_turn("gather", outs, outs, *rest)
+        return self._rooted("gather", outs, *rest)
 
     def scatter(self, outs: Any, *rest: Any) -> Any:
-        return self._in_turn("scatter", outs, outs, *rest)
+        return self._rooted("scatter", outs, *rest)
 
     # The names that torch used before 2.13, and still answers to.
     _allgather_base = all_gather_single
@@ -188,46 +196,50 @@ class ShmProcessGroup(ProcessGroup):
         if communicator is None:
             raise RuntimeError("this process group has been destroyed")
 
-        def job() -> Any:
-            return action(communicator, *arguments) or result
+        if not getattr(opts, "asyncOp", True):
+            return Finished(
+                communicator.in_turn(lambda: action(communicator, *arguments)) or result
+            )
+        # By the time the job runs, the caller may have left inference mode or refilled its lists.
+        inference, result, arguments = (
+            torch.is_inference_mode_enabled(),
+            *_copied((result, arguments)),
+        )
 
-        if getattr(opts, "asyncOp", True):
-            return Queued(communicator.turns.submit(job), communicator)
-        with communicator.turns:
-            return Finished(job())
+        def job() -> Any:
+            with torch.inference_mode(inference):
+                return action(communicator, *arguments) or result
+
+        return Queued(communicator.turns.submit(job), communicator)
 
     def _transfer(
         self, call: Call, xs: list[Tensor], outs: list[Tensor], opts: Any, options: Any = None
     ) -> Any:
-        def action(communicator: Communicator) -> None:
-            for x, out in pairs:
-                transfers.transfer(communicator, call, x, out, options)
-
-        pairs = list(zip(xs, outs, strict=True))
         _check_dense(call.collective, [*xs, *outs])
-        return self._start(opts, outs, action)
+        return self._start(opts, outs, transfers.transfer, call, xs, outs, options)
 
     def _gather_to_lists(self, lists: list[list[Tensor]], xs: list[Tensor], opts: Any) -> Any:
-        def action(communicator: Communicator) -> None:
-            for x, outs in zip(xs, lists, strict=True):
-                transfers.gather_to_list(communicator, x, outs)
-
         for x, outs in zip(xs, lists, strict=True):
             self._check_list("all_gather", x, outs, x.numel())
-        return self._start(opts, [out for outs in lists for out in outs], action)
+        result = [out for outs in lists for out in outs]
+        return self._start(opts, result, transfers.gather_to_lists, xs, lists)
 
-    def _by_gloo(self, method: str, opts: Any, result: Any, *arguments: Any) -> Any:
+    def _by_gloo(self, method: str, opts: Any, outs: Any, *arguments: Any) -> Any:
         """A form that the engine lacks. It is announced, since a peer may be using the engine."""
-        nothing = torch.empty(0, dtype=torch.uint8, device=_CPU)
+        x = tree_leaves(outs)[0]
+        op = opts.reduceOp.op.name.lower() if hasattr(opts, "reduceOp") else "sum"
+        call = Call(_COLLECTIVE_OF[method], op, root=getattr(opts, "rootRank", 0))
 
-        def action(communicator: Communicator) -> Any:
-            with communicator.calling("dist", _GLOO_ONLY, nothing, shape=()):
-                return _call_gloo(communicator, method, *arguments, *([opts] if opts else []))
+        def action(communicator: Communicator, *given: Any) -> Any:
+            return communicator.perform(
+                "dist", call, x, x.shape, lambda _: transfers.by_gloo(communicator, method, *given)
+            )
 
-        return self._start(opts, result, action)
+        return self._start(opts, outs, action, outs, *arguments, *([opts] if opts else []))
 
-    def _in_turn(self, method: str, result: Any, *arguments: Any) -> Any:
-        return self._start(arguments[-1], result, _call_gloo, method, *arguments)
+    def _rooted(self, method: str, outs: Any, *rest: Any) -> Any:
+        """Not announced: on gloo, some ranks of these may finish before others have called."""
+        return self._start(rest[-1], outs, transfers.by_gloo, method, outs, outs, *rest)
 
     def _check_list(self, name: str, like: Tensor, tensors: list[Tensor], numel: Any) -> None:
         if len(tensors) != self._size:
@@ -245,11 +257,8 @@ class ShmProcessGroup(ProcessGroup):
         return [split * math.prod(x.shape[1:]) for split in splits]
 
 
-def _call_gloo(communicator: Communicator, method: str, *arguments: Any) -> Any:
-    """Return gloo's result where it is not the caller's own tensor, as for a sparse sum."""
-    work = getattr(communicator.gloo(), method)(*arguments)
-    work.wait()
-    return work.result() if method == "allreduce" else None
+def _copied(value: Any) -> Any:
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
 
 
 def _op_of(opts: Any) -> str | None:

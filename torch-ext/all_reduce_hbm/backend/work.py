@@ -1,6 +1,9 @@
 """The handles that the backend's collectives return."""
 
+import atexit
 import concurrent.futures
+import os
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -9,6 +12,25 @@ import torch.distributed as dist
 
 from ..communicator import Communicator
 from ..errors import CollectiveTimeoutError
+from ..turns import Job
+
+EXIT_SECONDS = 0.5
+
+_communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
+watch_at_exit = _communicators.add
+
+
+@atexit.register
+def _finish_or_abandon() -> None:
+    """A rank that exits with a call that nobody answers must not keep its peers waiting."""
+    for communicator in list(_communicators):
+        if not communicator.turns.close(EXIT_SECONDS):
+            communicator.abandon()
+            communicator.turns.close(EXIT_SECONDS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_communicators.clear)
 
 
 class Finished(dist.Work):
@@ -42,7 +64,7 @@ class Finished(dist.Work):
 class Queued(Finished):
     """A call that is in its group's queue, or has been."""
 
-    def __init__(self, job: concurrent.futures.Future, communicator: Communicator) -> None:
+    def __init__(self, job: Job, communicator: Communicator) -> None:
         super().__init__(None)
         self._job, self._communicator = job, communicator
 
@@ -51,7 +73,7 @@ class Queued(Finished):
         try:
             if seconds is None:  # Running it here saves waking the worker, and being woken.
                 self._communicator.turns.run_pending(until=self._job)
-            self._job.result(seconds)
+            self._job.outcome.result(seconds)
         except concurrent.futures.TimeoutError:
             self._communicator.abandon()
             raise CollectiveTimeoutError(
@@ -64,19 +86,19 @@ class Queued(Finished):
         return True
 
     def is_completed(self) -> bool:
-        return self._job.done()
+        return self._job.outcome.done()
 
     def exception(self) -> Any:
-        return self._job.exception() if self._job.done() else None
+        return self._job.outcome.exception() if self._job.outcome.done() else None
 
     def result(self) -> Any:
         self.wait()
-        return self._job.result()
+        return self._job.outcome.result()
 
     def get_future(self) -> torch.futures.Future:
         # An error must come from a callback: C++ waiters such as DDP do not see set_exception().
         done: torch.futures.Future = torch.futures.Future()
         job = self._job
-        future = done.then(lambda _: job.result())
-        job.add_done_callback(lambda _: done.set_result(None))
+        future = done.then(lambda _: job.outcome.result())
+        job.released.add_done_callback(lambda _: done.set_result(None))
         return future

@@ -18,9 +18,12 @@ from torch import Tensor
 
 from .. import collectives
 from ..calls import Call, result_shape
-from ..routes.dist import all_gather_single, reduce_scatter_single
 
 FORMS = ("out of place", "in place")
+
+# torch 2.13 renamed these two.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 Run = Callable[[], Tensor]
 Contender = Callable[[str, Tensor], tuple[Run | None, Run | None]]  # A run for each form.

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ..backend.launch import init_process_group
+from . import machine
 
 # Tools such as ninja and mpirun sit beside the interpreter, also in a venv that is not activated.
 TOOL_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -23,15 +24,19 @@ def find_mpirun() -> str | None:
     return shutil.which("mpirun", path=TOOL_PATH) if importlib.util.find_spec("mpi4py") else None
 
 
+def torchrun(count: int) -> list[str]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
 def start(count: int, arguments: Sequence[str], mpirun: str | None = None) -> int:
     """Run this package's command line on `count` ranks, and return its exit status."""
     if mpirun:
         launcher = [mpirun, "--oversubscribe", "--bind-to", "none", "-n", str(count)]
         launcher += ["--allow-run-as-root"] * (os.geteuid() == 0) + [sys.executable]
     else:
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-        launcher += ["--local-addr=127.0.0.1", f"--nproc-per-node={count}"]
-    threads = max(1, _core_count() // count)
+        launcher = torchrun(count)
+    threads = max(1, len(machine.cores()) // count)
     environment = {"OMP_NUM_THREADS": str(threads), **os.environ, "PATH": TOOL_PATH}
     command = [*launcher, "-m", "all_reduce_hbm", *arguments]
     return subprocess.run(command, env=environment, check=False).returncode
@@ -70,7 +75,3 @@ def pin() -> None:
     share = len(cores) // int(count)
     if share and cores == sorted(os.sched_getaffinity(os.getppid())):
         os.sched_setaffinity(0, cores[int(local) * share :][:share])
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

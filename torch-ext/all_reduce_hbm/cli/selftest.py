@@ -1,4 +1,4 @@
-"""The part of `doctor` that needs a group: where the ranks are, and whether their results are right."""
+"""The part of `doctor` that needs a group: where the ranks are, and a test of their results."""
 
 import faulthandler
 import os

@@ -13,19 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.distributed.distributed_c10d import AllgatherOptions
 
 from ..calls import FLOATS, Call, result_shape
 from ..errors import warn_once
 from . import Piece, StackedRoute, averaged
 
-_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_OPS: dict[str, Any] = {
+    "sum": dist.ReduceOp.SUM,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 _MOVABLE = (*FLOATS, torch.int32, torch.int64)
 _SIGN = -(2**63)
-
-# torch 2.13 renamed these two.
-all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> ProcessGroup:
@@ -53,18 +54,18 @@ class DistRoute(StackedRoute):
     def all_reduce(self, call: Call, x: Tensor, out: Tensor | None) -> Tensor:
         def reduce(rows: Tensor, op: str) -> Tensor:
             result = rows.clone()
-            dist.all_reduce(result.view(-1), _OPS[op], self.group)
+            self._all_reduce(result, op)
             return result[0]
 
         if out is not None and call.op == "sum" and x.dtype in FLOATS:
-            dist.all_reduce(out.copy_(x).view(-1), group=self.group)
+            self._all_reduce(out.copy_(x), "sum")
             return out
         return _reduced(x.view(1, -1), call.op, self.size, reduce).view(x.shape)
 
     def reduce_scatter(self, call: Call, stacked: Tensor) -> Tensor:
         def reduce(rows: Tensor, op: str) -> Tensor:
             result = rows.new_empty(rows.shape[1:])
-            reduce_scatter_single(result.view(-1), rows.view(-1), _OPS[op], self.group)
+            self._start_reduce_scatter(result, rows, op).wait()
             return result
 
         rows = stacked.view(self.size, -1)
@@ -72,12 +73,13 @@ class DistRoute(StackedRoute):
 
     def all_gather(self, call: Call, x: Tensor) -> Tensor:
         stacked = x.new_empty((self.size, *x.shape))
-        all_gather_single(_movable(stacked), _movable(x), self.group)
+        gather = self._method("all_gather_single", "_allgather_base")
+        gather(_movable(stacked), _movable(x), AllgatherOptions()).wait()
         return stacked
 
     def all_to_all(self, call: Call, stacked: Tensor) -> Tensor:
         result = torch.empty_like(stacked)
-        dist.all_to_all_single(_movable(result), _movable(stacked), group=self.group)
+        self._all_to_all(_movable(result), _movable(stacked), [], [])
         return result
 
     def broadcast(self, call: Call, x: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class DistRoute(StackedRoute):
     def exchange(self, x: Tensor, out: Tensor, sends: list[int], receives: list[int]) -> None:
         width = x.element_size()
         sent, received = ([count * width for count in counts] for counts in (sends, receives))
-        dist.all_to_all_single(_bytes(out), _bytes(x), received, sent, self.group)
+        self._all_to_all(_bytes(out), _bytes(x), received, sent)
 
     def shards(self, x: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
         """One broadcast per rank, in rank order, each started a shard ahead of its use."""
@@ -120,14 +122,37 @@ class DistRoute(StackedRoute):
             stacked = whole.movedim(1, 0).contiguous().view(-1)
             stacked = stacked.float() if op == "avg" and out.element_size() == 2 else stacked
             total = stacked.new_empty(out.shape)
-            work = reduce_scatter_single(total.view(-1), stacked, group=self.group, async_op=True)
+            work = self._start_reduce_scatter(total, stacked, "sum")
             started.append((work, total, out))
         for work, total, out in started:
             work.wait()
             out.copy_(total / self.size if op == "avg" else total)
 
+    # These call the group's methods: torch.distributed's functions, when a call fails on a group
+    # that is not in their registry, raise an error about the registry in its place.
+
+    def _all_reduce(self, buffer: Tensor, op: str) -> None:
+        options = dist.AllreduceOptions()
+        options.reduceOp = _OPS[op]
+        self.group.allreduce([buffer.view(-1)], options).wait()
+
+    def _start_reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> Any:
+        options = dist.ReduceScatterOptions()
+        options.reduceOp = _OPS[op]
+        start = self._method("reduce_scatter_single", "_reduce_scatter_base")
+        return start(out.view(-1), x.view(-1), options)
+
+    def _all_to_all(self, out: Tensor, x: Tensor, receives: list[int], sends: list[int]) -> None:
+        start = self._method("all_to_all_single", "alltoall_base")
+        start(out, x, receives, sends, dist.AllToAllOptions()).wait()
+
     def _start_broadcast(self, buffer: Tensor, root: int) -> Any:
-        return dist.broadcast(_movable(buffer), group=self.group, group_src=root, async_op=True)
+        options = dist.BroadcastOptions()
+        options.rootRank = root
+        return self.group.broadcast([_movable(buffer)], options)
+
+    def _method(self, name: str, before_torch_2_13: str) -> Any:
+        return getattr(self.group, name, None) or getattr(self.group, before_torch_2_13)
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -139,7 +164,7 @@ def _movable(x: Tensor) -> Tensor:
 
 
 def _reduced(rows: Tensor, op: str, size: int, reduce: Callable[[Tensor, str], Tensor]) -> Tensor:
-    """Apply `reduce`, which maps [blocks, n, ...] to [n, ...], in a form every backend gets right."""
+    """Apply `reduce`, from [blocks, n, ...] to [n, ...], in a form all backends get right."""
     dtype = rows.dtype
     if op == "avg":
         return averaged(rows, size, lambda wide: reduce(wide, "sum"))

@@ -15,7 +15,7 @@ from ..calls import Call, result_shape
 from ..communicator import Communicator
 from ..groups import Members
 from ..registry import communicator_of
-from ..routes import Piece
+from ..routes import Piece, StreamingRoute
 from ..tensors import plain
 
 MIN_ROWS = 256  # Each piece reads all the weights again, which fewer rows do not pay for.
@@ -43,9 +43,12 @@ def gather_matmul(
     results = [a.new_empty((*shape[:-1], b.shape[1])) for b in bs]
     results += [a.new_empty(shape)] if return_a else []
     place = _accumulate if contracts else functools.partial(_multiply, rows)
-    with communicator.calling(route, Call("all_gather_matmul", dim=dim), a, a.shape) as stream:
+
+    def multiply(stream: StreamingRoute) -> None:
         for rank, span, shard in stream.shards(a.view(-1, width)):
             place(members, rank, span.start or 0, shard, bs, results)
+
+    communicator.perform(route, Call("all_gather_matmul", dim=dim), a, a.shape, multiply)
     return results
 
 
@@ -88,7 +91,7 @@ def _multiply(
 
 
 def matmul_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) -> Tensor:
-    """A piece holds a share for every rank, so the product is cut across the scattered dimension."""
+    """Each piece has a share for every rank, so the cuts cross the scattered dimension."""
     communicator, size = communicator_of(members), members.size
     a, b, scatter = plain(a), b.detach(), Call("reduce_scatter", op, dim)
     shape, by_rows = (*a.shape[:-1], b.shape[1]), dim == a.ndim - 1
@@ -113,10 +116,10 @@ def matmul_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) ->
             factors = matrix, b[:, span]
             out = result.view(math.prod(shape[:dim]), -1, length)[..., span]
         pieces.append(Piece(functools.partial(_fill, *factors), out))
-    with communicator.calling(
-        route, Call("matmul_reduce_scatter", op, dim), result, shape
-    ) as stream:
-        stream.reduce_pieces(pieces, op)
+    call = Call("matmul_reduce_scatter", op, dim)
+    communicator.perform(
+        route, call, result, shape, lambda stream: stream.reduce_pieces(pieces, op)
+    )
     return result
 
 

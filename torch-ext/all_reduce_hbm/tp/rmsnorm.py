@@ -81,8 +81,9 @@ def run_rmsnorm(
         return _add_and_norm(run_now(x, members, call), added, weight.detach(), eps)
     call = Call("all_reduce_rmsnorm", dim=x.ndim - 1)
     source, scale = plain(x), plain(weight if weight.dtype == x.dtype else weight.float())
-    with communicator.calling(route, call, x, None) as shm:
-        results = shm.rmsnorm(call, source, added, scale, eps)
+    results = communicator.perform(
+        route, call, x, None, lambda shm: shm.rmsnorm(call, source, added, scale, eps)
+    )
     if options is not None and scale.dtype == weight.dtype:
         remember(options, communicator, call, x, None, residual, weight, eps)
     return results

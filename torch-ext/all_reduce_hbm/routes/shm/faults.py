@@ -21,29 +21,29 @@ def explain_failure(
     ranks: Sequence[int],
     rank: int,
     timeout: float,
-) -> tuple[type[CollectiveError], str]:
+) -> CollectiveError:
     fault, reporter, number, flags, fingerprints, dispute = report
     call = describe(plan[:FINGERPRINT_BYTES], ranks)
     where = f"rank {ranks[rank]}, in call {number} of group {list(ranks)}, {call}"
     blamed = name_ranks(member for member, flag in zip(ranks, flags, strict=True) if flag)
     if fault == _LOST:
-        return PeerLostError, (
+        return PeerLostError(
             f"{where}: lost {blamed}, which exited, was killed or destroyed the group. "
             "Look there for the first error."
         )
     if fault == _TIMEOUT:
-        return CollectiveTimeoutError, (
+        return CollectiveTimeoutError(
             f"{where}: rank {ranks[reporter]} waited {timeout:g} s for {blamed}. Check that every "
             "member makes this call; if it is just slow, raise ALL_REDUCE_HBM_TIMEOUT."
         )
     if fault == _ABANDONED:
-        return PeerLostError, (
+        return PeerLostError(
             f"{where}: rank {ranks[reporter]} was interrupted, or raised an error, in the middle "
             "of a call. Look there for the first error."
         )
     if fault == _MISMATCH and any(dispute):
         sender, receiver, sent, expected = struct.unpack("=4Q", dispute)
-        return MismatchError, (
+        return MismatchError(
             f"{where}: rank {ranks[sender]} sends {sent} bytes to rank {ranks[receiver]}, which "
             f"expects {expected}. The split sizes must agree."
         )
@@ -54,11 +54,11 @@ def explain_failure(
                 ranks, range(0, len(fingerprints), FINGERPRINT_BYTES), strict=True
             )
         )
-        return MismatchError, (
+        return MismatchError(
             f"the ranks of group {list(ranks)} disagree on call {number}. All must make the same "
             f"calls in the same order:{calls}"
         )
-    return CollectiveError, (
+    return CollectiveError(
         f"{where}: the segment's header is corrupt{f' at {blamed}' if any(flags) else ''}. "
         "Native code in one of the ranks has probably written out of bounds."
     )

@@ -15,8 +15,9 @@ _KINDS = ("announce", *COLLECTIVES, "all_reduce_rmsnorm")
 _NAMES = (
     *COLLECTIVES,
     *("all_gather_matmul", "matmul_reduce_scatter", "all_reduce_rmsnorm"),
-    *("barrier", "all_to_all with splits", "a reduction that only gloo has"),
+    *("barrier", "all_to_all with splits"),
 )
+_OPS = (*OPS, "product", "band", "bor", "bxor", "premul_sum")  # The backend announces them all.
 _ROUTES = ("shm", "dist", "nki", "staged")
 _FINGERPRINT = struct.Struct("=BBBBIQQ")  # name, route, op, root, dtype, elements, rows
 _WORK = struct.Struct("=QIIQQQQIf")  # kind, type, op, block, root, fresh bytes, weight type, eps
@@ -75,7 +76,7 @@ def describe(fingerprint: bytes, ranks: Sequence[int]) -> str:
     if rows != 1:
         details.append(f"in {rows} rows")
     if "reduce" in collective and "rmsnorm" not in collective:
-        details.append(f"op={dict(enumerate(OPS)).get(op)}")
+        details.append(f"op={dict(enumerate(_OPS)).get(op)}")
     if collective == "broadcast" and route == 0:
         details.append(f"src={dict(enumerate(ranks)).get(root)}")
     elif collective == "broadcast":
@@ -91,7 +92,7 @@ def _measure(call: Call, shape: Sequence[int]) -> tuple[int, int]:
 
 
 def _fingerprint(call: Call, route: str, dtype: torch.dtype, elements: int, rows: int) -> bytes:
-    kind = _NAMES.index(call.collective), _ROUTES.index(route), OPS.index(call.op)
+    kind = _NAMES.index(call.collective), _ROUTES.index(route), _OPS.index(call.op)
     return _FINGERPRINT.pack(*kind, call.root % 256, _code(dtype), elements, rows)
 
 

@@ -1,6 +1,5 @@
 """Hands tensors to the engine of one segment."""
 
-import contextlib
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...calls import Call, result_shape
-from ...errors import CollectiveError, repeated
+from ...errors import FirstFailure
 from .. import Piece
 from . import plans
 from .faults import explain_failure
@@ -32,12 +31,14 @@ class ShmRoute:
         area_bytes: int,
         timeout: float,
     ) -> None:
-        """A rank's *area* is its two slots, which the streaming calls use as one buffer."""
+        """A rank's *area* is its two slots, which the streaming calls use as one buffer. They
+        must be announced first: only then have the peers finished with the last call's slots.
+        """
         self.engine, self.segment, self.area_bytes = engine, segment, area_bytes
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.piece_bytes = area_bytes // 3 // 64 * 64
         self._timeout = timeout
-        self._failure: tuple[type[CollectiveError], str] | None = None
+        self.failure = FirstFailure()
         self._announced = b""
 
     def plan(
@@ -62,11 +63,10 @@ class ShmRoute:
 
     def fail(self, plan: bytes) -> NoReturn:
         """Raise the error for a call that the engine has failed."""
-        if self._failure is not None:
-            raise repeated(*self._failure)
-        report = self.engine.failure()
-        self._failure = explain_failure(report, plan, self.ranks, self.rank, self._timeout)
-        raise self._failure[0](self._failure[1])
+        self.failure.repeat()
+        error = explain_failure(self.engine.failure(), plan, self.ranks, self.rank, self._timeout)
+        self.failure.keep(error, self.ranks[self.rank])
+        raise error
 
     def rmsnorm(
         self, call: Call, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -93,19 +93,18 @@ class ShmRoute:
     def shards(self, x: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
         """The peers' rows are yielded where they lie, in the segment. A row must fit an area."""
         step = self.area_bytes // (x.shape[1] * x.element_size())
-        with self._streaming():
-            for start in range(0, len(x), step):
-                rows = slice(start, start + step)
-                own = x[rows]
-                self._view(self.rank, 0, own.numel(), x.dtype).copy_(own.view(-1))
-                self.engine.post()
-                yield self.rank, rows, own
-                self._wait()
-                for peer in range(self.size):
-                    if peer != self.rank:
-                        yield peer, rows, self._view(peer, 0, own.numel(), x.dtype).view(own.shape)
-                self.engine.post()  # Nobody may overwrite an area until all have read it.
-                self._wait()
+        for start in range(0, len(x), step):
+            rows = slice(start, start + step)
+            own = x[rows]
+            self._view(self.rank, 0, own.numel(), x.dtype).copy_(own.view(-1))
+            self.engine.post()
+            yield self.rank, rows, own
+            self._wait()
+            for peer in range(self.size):
+                if peer != self.rank:
+                    yield peer, rows, self._view(peer, 0, own.numel(), x.dtype).view(own.shape)
+            self.engine.post()  # Nobody may overwrite an area until all have read it.
+            self._wait()
 
     def reduce_pieces(self, pieces: Sequence[Piece], op: str) -> None:
         """Pieces of up to `piece_bytes` are computed straight into the thirds of our area.
@@ -113,17 +112,16 @@ class ShmRoute:
         Piece i is posted after piece i - 1 is reduced. So once all have posted i, the third that
         held i - 1 is free for i + 2.
         """
-        with self._streaming():
-            for index in range(len(pieces) + 1):
-                if index < len(pieces):
-                    fill, out = pieces[index]
-                    offset = index % 3 * self.piece_bytes
-                    fill(self._view(self.rank, offset, self.size * out.numel(), out.dtype))
-                if index > 0:
-                    self._wait()
-                    self._reduce_piece((index - 1) % 3, pieces[index - 1].out, op)
-                self.engine.post()
-            self._wait()
+        for index in range(len(pieces) + 1):
+            if index < len(pieces):
+                fill, out = pieces[index]
+                offset = index % 3 * self.piece_bytes
+                fill(self._view(self.rank, offset, self.size * out.numel(), out.dtype))
+            if index > 0:
+                self._wait()
+                self._reduce_piece((index - 1) % 3, pieces[index - 1].out, op)
+            self.engine.post()
+        self._wait()
 
     def _reduce_piece(self, third: int, out: Tensor, op: str) -> None:
         outer, rows, columns = out.shape
@@ -146,12 +144,3 @@ class ShmRoute:
     def _wait(self) -> None:
         if not self.engine.wait():
             self.fail(self._announced)
-
-    @contextlib.contextmanager
-    def _streaming(self) -> Iterator[None]:
-        """The call's announcement has freed the slots. Leaving half way must fail the peers."""
-        try:
-            yield
-        except BaseException:
-            self.engine.abandon()
-            raise

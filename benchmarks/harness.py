@@ -1,0 +1,36 @@
+"""What the benchmarks share: starting their ranks, and printing a result beside its target."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+
+import torch.distributed as dist
+
+from all_reduce_hbm.cli import machine, ranks
+from all_reduce_hbm.cli.timing import race
+
+
+def join(count: int = 2) -> dist.ProcessGroup:
+    """Become `count` ranks on the "shm" backend, with a core each. Returns a gloo group of them."""
+    if "RANK" not in os.environ:
+        print(f"# {count} ranks, {machine.summary()}", flush=True)
+        command = [*ranks.torchrun(count), *sys.argv]
+        sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+    ranks.pin()
+    ranks.join()
+    return dist.new_group(backend="gloo")
+
+
+def medians(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, referee: dist.ProcessGroup
+) -> dict[str, float]:
+    return {name: timing.median for name, timing in race(contenders, rounds, referee).items()}
+
+
+def say(text: str, target: str = "", met: bool = True) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(
+            f"{text}  (target {target}: {'met' if met else 'MISSED'})" if target else text,
+            flush=True,
+        )

@@ -1,0 +1,141 @@
+import json
+import os
+import sys
+
+import pytest
+
+from all_reduce_hbm.cli import main, report
+from ranks import STAND_IN, Ranks
+from support import BIN, TORCHRUN, command
+
+MODULE = sys.executable, "-m", "all_reduce_hbm"
+
+
+@pytest.fixture
+def on_stand_in(tmp_path):
+    """Loads the stand-in in the ranks as torch would load the real thing: with torch."""
+    entry = tmp_path / "stand_in-0.dist-info"
+    entry.mkdir()
+    (entry / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
+    (entry / "entry_points.txt").write_text("[torch.backends]\nneuron = autoload:load\n")
+    (tmp_path / "autoload.py").write_text("def load():\n    import torch_neuronx\n")
+    return {"PYTHONPATH": f"{tmp_path}:{STAND_IN}"}
+
+
+def findings(done):
+    return {item["name"].strip(): item for item in json.loads(done.stdout)["findings"]}
+
+
+def test_doctor_alone():
+    text = command(BIN / "all-reduce-hbm", "doctor").stdout
+    for wanted in (
+        "torch-stable-abi210-cpu",
+        "instruction set",
+        "NUMA",
+        "nki-library",
+        "Failures: 0",
+    ):
+        assert wanted in text
+    assert "Self-test" not in text
+
+
+def test_doctor_with_ranks():
+    found = findings(
+        command(
+            *MODULE, "doctor", "--ranks", "3", "--json", env={"OMP_NUM_THREADS": os.cpu_count()}
+        )
+    )
+    tests = [item for item in found.values() if item["section"] == "Self-test"]
+    assert len(tests) == 12
+    assert {(item["value"], item["status"]) for item in tests} == {("shm", "ok")}
+    assert any(item["value"] == "ranks 0, 1, 2, sharing memory" for item in found.values())
+    assert found["oversubscribed"]["cure"]
+
+
+def test_doctor_on_the_stand_in(on_stand_in):
+    found = findings(command(*MODULE, "doctor", "--ranks", "2", "--json", env=on_stand_in))
+    assert [found[name]["value"] for name in ("Hub variant", "LNC")] == ["torch-neuron", "2"]
+    assert found["all_reduce [256, 1024] bfloat16"]["value"] == "nki"
+    assert "retile=True" in found["Neuron decode, [1, 1, 4096] bf16"]["value"]
+
+
+def doctor_with(fault, port):
+    from all_reduce_hbm import collectives
+    from all_reduce_hbm.routes.shm import native
+
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True"
+    )
+    rank, all_gather = int(os.environ["RANK"]), collectives.all_gather
+    if fault == "wrong result":
+        collectives.all_gather = lambda x: all_gather(x) + rank
+    elif fault == "no core":
+        native.core, native._import_error = None, "not built"
+    elif fault == "bad setting":
+        os.environ["ALL_REDUCE_HBM_ISA"] = "mmx"
+    elif rank == 1:
+        return None
+    return main(["doctor", "--deadline", "2" if fault == "absent rank" else "60"])
+
+
+@pytest.mark.parametrize("fault", ["wrong result", "no core", "bad setting", "absent rank"])
+def test_doctor_fails(fault):
+    import torch.distributed as dist
+
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with Ranks(2, None) as ranks:
+        assert ranks.run(doctor_with, fault, server.port, deadline=60)[0] == 1
+
+
+def test_bench_checks_and_times_every_collective(tmp_path):
+    collectives = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
+    contenders = ["ours", "backend", "framework", "openmpi", "copy"]
+    options = "--sizes", "8K", "--rounds", "2", "--json", "--plot", tmp_path / "chart.png"
+    done = command(
+        *MODULE, "bench", "--collective", *collectives, "--contenders", *contenders, *options
+    )
+    results = json.loads(done.stdout)
+    assert {(row["collective"], row["contender"]) for row in results["rows"]} == {
+        (collective, contender) for collective in collectives for contender in contenders
+    }
+    for row in results["rows"]:
+        assert (row["wrong"], row["route"]) == (0, "shm" if row["contender"] == "ours" else None)
+        assert row["algbw_gbs"] == pytest.approx(8192 / row["time_us"] / 1000)
+        share = 1 if row["collective"] in ("all_reduce", "broadcast") else 0.5
+        assert row["busbw_gbs"] == pytest.approx(row["algbw_gbs"] * share)
+    assert "#wrong" in report.table(results)
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_under_torchrun_on_the_stand_in(on_stand_in):
+    words = "--nproc-per-node=2", "-m", "all_reduce_hbm", "bench", "--sizes", "8K", "--rounds", "1"
+    text = command(*TORCHRUN, *words, env=on_stand_in).stdout
+    assert "ours (nki)" in text
+    assert "all_reduce: the framework" in text
+
+
+@pytest.mark.parametrize(("theirs", "size"), [([9, 1, 9, 2, 1], 8), ([9] * 5, None), ([1] * 5, 1)])
+def test_the_size_at_which_the_framework_catches_up(theirs, size):
+    rows = [
+        {
+            "collective": "all_reduce",
+            "form": "out of place",
+            "size": 2**i,
+            "contender": name,
+            "time_us": time,
+        }
+        for i, framework in enumerate(theirs)
+        for name, time in (("ours", 2), ("framework", framework))
+    ]
+    results = {"rows": rows, "device": "neuron", "ranks": 4}
+    report.add_verdicts(results)
+    assert results["framework_catches_up_at"] == {"all_reduce": size}
+
+
+def test_bad_options_are_refused_before_any_rank_starts(capsys):
+    assert main(["bench", "--plot", "/nowhere/chart.png"]) == 2
+    with pytest.raises(SystemExit):
+        main(["bench", "--sizes", "big"])
+    errors = capsys.readouterr().err
+    assert "folder does not exist" in errors
+    assert "'big' is not a size" in errors

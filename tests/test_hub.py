@@ -1,0 +1,156 @@
+"""The Hub variants, through the real `kernels`."""
+
+import json
+import os
+import platform
+import shutil
+import warnings
+
+import pytest
+import tomllib
+import torch
+import torch.distributed as dist
+
+from oracle import assert_same, data
+from ranks import ROOT, Ranks, init, my_rank, stand_in
+from support import device, taking
+from test_compile import compare, everything
+
+REPO = "example/all-reduce-hbm-neuron-kernels"
+CPU = f"torch-stable-abi210-cpu-{platform.machine()}-linux"
+VARIANTS = ["torch-neuron", CPU, "torch-universal"]
+
+
+@pytest.fixture(scope="module")
+def offline(hub, tmp_path_factory):
+    """The variables for a Hub cache that holds our branch v1, so that the version is resolved."""
+    home, commit = tmp_path_factory.mktemp("home"), "a" * 40
+    repo = home / "hub" / f"kernels--{REPO.replace('/', '--')}"
+    shutil.copytree(hub, repo / "snapshots" / commit)
+    (repo / "refs").mkdir()
+    (repo / "refs" / "v1").write_text(commit)
+    return {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_HUB_OFFLINE": 1}
+
+
+def load(**options):
+    from kernels import get_kernel
+
+    return get_kernel(REPO, version=1, trust_remote_code=True, **options)
+
+
+def as_a_cuda_build():
+    torch.version.cuda = "13.0"
+
+
+def reduces(variant, route, options=None):
+    """Returns the warnings."""
+    ar = load(**(options or {}))
+    assert os.path.basename(os.path.dirname(ar.__file__)) == variant
+    if not dist.is_initialized():
+        init("neuron" if device().type == "neuron" else "shm")
+    xs = [data(peer, (128, 4), torch.bfloat16) for peer in range(2)]
+    with warnings.catch_warnings(record=True) as caught, taking(route, package=ar):
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same(ar.all_reduce(xs[my_rank()].to(device()), [0, 1], lnc=2), xs[0] + xs[1])
+    assert all(getattr(ar, name) for name in ar.__all__)
+    return [str(warning.message) for warning in caught]
+
+
+def test_a_cpu_build_gets_the_engine(offline):
+    with Ranks(2, None, offline) as ranks:
+        assert ranks.run(reduces, CPU, "shm") == [[], []]
+
+
+def test_trainium_gets_the_neuron_variant(offline):
+    with Ranks(2, None, offline, stand_in) as ranks:
+        assert ranks.run(reduces, "torch-neuron", "nki") == [[], []]
+
+
+def test_a_cuda_build_is_told_once_about_the_cpu_variant(offline):
+    with Ranks(2, "gloo", offline, as_a_cuda_build) as ranks:
+        for (warning,) in ranks.run(reduces, "torch-universal", "dist"):
+            assert 'backend="cpu"' in warning
+        assert ranks.run(reduces, CPU, "shm", {"backend": "cpu"}) == [[], []]
+
+
+def beside_the_pip_copy():
+    import all_reduce_hbm as pip
+
+    hub = load()
+    init("shm")
+    for seed, ar in enumerate([pip, hub, pip]):
+        xs = [data(peer, (5,), seed=seed) for peer in range(2)]
+        with taking("shm", package=ar), taking(package=pip if ar is hub else hub):
+            assert_same(ar.all_reduce(xs[my_rank()]), xs[0] + xs[1])
+    for ar, backend in [(hub, "inductor"), (pip, "aot_eager")]:
+        torch.compiler.reset()
+
+        def step(x, w, ar=ar):
+            return everything(x, w, None, ar)
+
+        compare(torch.compile(step, fullgraph=True, backend=backend), step, 6, "shm", ar)
+
+
+def test_a_pip_and_a_hub_copy_both_run_and_compile_in_one_process(hub):
+    with Ranks(2, None, {"LOCAL_KERNELS": f"{REPO}={hub}"}) as ranks:
+        ranks.run(beside_the_pip_copy)
+
+
+def kernelized():
+    import kernels
+
+    @kernels.use_kernel_forward_from_hub("RowParallelLinear")
+    class Shard(torch.nn.Linear):
+        ranks = (0, 1)
+
+    torch.manual_seed(0)
+    whole, shard, x = torch.nn.Linear(6, 4), Shard(3, 4), data(0, (5, 6))
+    shard.load_state_dict({"weight": whole.weight.chunk(2, 1)[my_rank()], "bias": whole.bias})
+    layer = kernels.LayerRepository(
+        REPO, layer_name="RowParallelLinear", version=1, trust_remote_code=True
+    )
+    with kernels.use_kernel_mapping({"RowParallelLinear": {"cpu": layer}}):
+        kernels.kernelize(shard, mode=kernels.Mode.TRAINING, device="cpu", use_fallback=False)
+    with taking("shm", package=load()):
+        y = shard(x.chunk(2, 1)[my_rank()])
+    torch.testing.assert_close(y, whole(x))
+    (y.sum() + whole(x).sum()).backward()
+    torch.testing.assert_close(shard.weight.grad, whole.weight.grad.chunk(2, 1)[my_rank()])
+
+
+def test_kernelize(offline):
+    with Ranks(2, env=offline) as ranks:
+        ranks.run(kernelized)
+
+
+def parsed(hub):
+    from kernels import Metadata
+    from kernels._rust import Build, Digest
+
+    assert Build.open(ROOT).general
+    assert str(Metadata.read_from_file(ROOT / "metadata.json").name) == "all-reduce-hbm"
+    for variant in VARIANTS:
+        digest = Metadata.read_from_file(hub / "build" / variant / "metadata.json").digest
+        digest.validate(Digest.hash_variant(digest.algorithm, hub / "build" / variant))
+
+
+def test_the_official_parsers_accept_our_files(hub, on):
+    on("shm", 2, parsed, hub)
+    metadata = [
+        json.loads((hub / "build" / name / "metadata.json").read_text()) for name in VARIANTS
+    ]
+    assert [item["python-depends"] for item in metadata] == [["nki"], [], []]
+    assert len({item["id"] for item in metadata}) == 3
+    assert [path.parent.name for path in hub.rglob("*.so")] == [CPU]
+    build = tomllib.loads((ROOT / "build.toml").read_text())
+    listed = build["torch"]["src"] + build["kernel"]["all_reduce_hbm_cpu"]["src"]
+    assert {ROOT / name for name in listed} == set((ROOT / "all_reduce_hbm_cpu").iterdir())
+
+
+def test_the_binary_passes_the_abi_check(hub):
+    from kernel_abi_check import ObjectFile
+
+    binary = ObjectFile(hub / "build" / CPU / "_core.abi3.so")
+    assert binary.check_manylinux("manylinux_2_28") == []
+    assert binary.check_python_abi("3.10") == []

@@ -1,0 +1,53 @@
+import sys
+
+import pytest
+
+from mock_hub import mock_hub
+from ranks import ROOT, Ranks
+from support import command
+from test_hub import CPU, REPO, VARIANTS, reduces
+
+
+@pytest.fixture
+def server(tmp_path):
+    with mock_hub(REPO) as server:
+        server.env = {
+            "HF_ENDPOINT": server.url,
+            "HF_HOME": tmp_path,
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_TOKEN": "test",
+            "HF_HUB_DISABLE_XET": 1,
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+        }
+        yield server
+
+
+def publish(server, hub, *words, **options):
+    script = ROOT / "scripts" / "publish.py"
+    return command(sys.executable, script, *words, "--hub", hub, env=server.env, **options)
+
+
+def test_what_is_published_loads_with_get_kernel(server, hub):
+    publish(server, hub, REPO)
+    files = server.branches["v1"]
+    assert {name.split("/")[1] for name in files if "/" in name} == set(VARIANTS)
+    assert f'get_kernel("{REPO}"'.encode() in files["README.md"]
+    assert server.branches["main"] == {"README.md": files["README.md"]}
+
+    stale, foreign = f"build/{CPU}/old.py", "build/torch-stable-abi210-cpu-other-linux/__init__.py"
+    files.update({stale: b"", foreign: b""})
+    publish(server, hub, REPO)
+    assert (stale in files, foreign in files) == (False, True)
+    with Ranks(2, None, server.env) as ranks:
+        assert ranks.run(reduces, CPU, "shm") == [[], []]
+
+
+def test_a_dry_run_sends_nothing(server, hub):
+    assert f"build/{CPU}/_core.abi3.so" in publish(server, hub, REPO, "--dry-run").stdout
+    assert "REPO=<org>/<name>" in publish(server, hub, "", status=2).stderr
+    assert server.requests == []
+
+
+def test_a_refusal_says_how_to_log_in(server, hub):
+    server.env["HF_TOKEN"] = "wrong"
+    assert "hf auth login" in publish(server, hub, REPO, status=1).stderr
