@@ -160,6 +160,24 @@ void free_engine(PyObject* self) {
   Py_DECREF(type);
 }
 
+PyObject* matvec(PyObject*, PyObject* args) {
+  unsigned long long matrix, vector, out, rows, width, parallel;
+  unsigned threads;
+  const char* isa;
+  if (!PyArg_ParseTuple(args, "KKKKKsKI", &matrix, &vector, &out, &rows, &width, &isa, &parallel,
+                        &threads))
+    return nullptr;
+  const Kernels* kernels = kernels_named(isa);
+  if (!kernels) return PyErr_Format(PyExc_ValueError, "this CPU has no '%s'", isa);
+  const Matvec job = {width, pointer(matrix), pointer(vector), pointer(out)};
+  const Workers workers = {reinterpret_cast<Workers::Parallel>(parallel), threads};
+  PyThreadState* const thread = PyEval_SaveThread();
+  workers.run(rows, width * size_of(Type::bf16),
+              [&](size_t begin, size_t end) { kernels->matvec(job, begin, end); });
+  PyEval_RestoreThread(thread);
+  Py_RETURN_NONE;
+}
+
 PyObject* header_bytes(PyObject*, PyObject* size) {
   const size_t ranks = PyLong_AsSize_t(size);
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(Channel::header_bytes(ranks));
@@ -201,7 +219,10 @@ int fill_module(PyObject* module) {
 }
 
 PyMethodDef module_methods[] = {
-    {"header_bytes", header_bytes, METH_O, nullptr}, {"isa", isa, METH_O, nullptr}, {}};
+    {"matvec", matvec, METH_VARARGS, nullptr},
+    {"header_bytes", header_bytes, METH_O, nullptr},
+    {"isa", isa, METH_O, nullptr},
+    {}};
 
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
 

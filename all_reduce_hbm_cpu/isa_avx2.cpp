@@ -19,7 +19,7 @@ ARH_INLINE void store_halves(char* to, Floats values) {
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", reduce, norm};
+const Kernels kAvx2 = {"avx2", reduce, norm, matvec};
 
 }  // namespace arh
 #endif

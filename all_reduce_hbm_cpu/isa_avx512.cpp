@@ -20,7 +20,7 @@ ARH_INLINE void store_halves(char* to, Floats values) {
 
 }  // namespace
 
-const Kernels kAvx512 = {"avx512", reduce, norm};
+const Kernels kAvx512 = {"avx512", reduce, norm, matvec};
 
 }  // namespace arh
 #endif

@@ -18,7 +18,7 @@ ARH_INLINE void store_halves(char* to, Floats values) {
 
 }  // namespace
 
-const Kernels kNeon = {"neon", reduce, norm};
+const Kernels kNeon = {"neon", reduce, norm, matvec};
 
 }  // namespace arh
 #endif

@@ -34,6 +34,6 @@ ARH_INLINE void store_halves(char* to, Floats values) {
 
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, norm};
+const Kernels kPortable = {"portable", reduce, norm, matvec};
 
 }  // namespace arh

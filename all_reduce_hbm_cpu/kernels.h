@@ -38,10 +38,19 @@ struct Norm {
   char* normed;
 };
 
+// out = matrix @ vector in bf16, summed in fp32 and rounded once.
+struct Matvec {
+  size_t width;
+  const char* matrix;
+  const char* vector;
+  char* out;
+};
+
 struct Kernels {
   const char* name;
   void (*reduce)(const Reduction&, size_t begin_byte, size_t end_byte);
   void (*norm)(const Norm&, size_t begin_row, size_t end_row);
+  void (*matvec)(const Matvec&, size_t begin_row, size_t end_row);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kNeon;

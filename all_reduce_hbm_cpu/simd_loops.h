@@ -100,6 +100,15 @@ void reduce(const Reduction& job, size_t begin, size_t end) {
   }
 }
 
+template <class Format>
+ARH_INLINE float sum_of(const Format& values) {
+  Floats parts = {};
+  for (const Floats part : values.part) parts += part;
+  float total = 0;
+  for (size_t lane = 0; lane < kLanes; ++lane) total += parts[lane];
+  return total;
+}
+
 // Adds the residual to one vector of `hidden`, and the squares of the rounded sums to `squares`.
 template <class Format, bool whole>
 ARH_INLINE void add_and_square(char* hidden, const char* residual, size_t at, size_t bytes,
@@ -156,11 +165,9 @@ ARH_TARGET void norm_rows(const Norm job, size_t row, size_t end) {
     for (size_t at = 0; at < body; at += kBytes)
       add_and_square<Format, true>(hidden, residual, at, kBytes, squares);
     if (tail) add_and_square<Format, false>(hidden, residual, body, tail, squares);
-    float total = 0;
-    for (const Floats part : squares.part)
-      for (size_t lane = 0; lane < kLanes; ++lane) total += part[lane];
 
-    const float scale = 1 / __builtin_sqrtf(total / static_cast<float>(job.width) + job.eps);
+    const float mean = sum_of(squares) / static_cast<float>(job.width);
+    const float scale = 1 / __builtin_sqrtf(mean + job.eps);
     for (size_t at = 0; at < body; at += kBytes)
       scale_vector<Format, wide, true>(hidden, job.weight, normed, scale, at, kBytes);
     if (tail) scale_vector<Format, wide, false>(hidden, job.weight, normed, scale, body, tail);
@@ -178,6 +185,28 @@ void norm(const Norm& job, size_t begin, size_t end) {
   if (job.type == Type::bf16) return norm_format<Bfloat>(job, begin, end);
   if (job.type == Type::f16) return norm_format<Half>(job, begin, end);
   norm_format<Plain<float>>(job, begin, end);
+}
+
+template <bool whole>
+ARH_INLINE void add_products(const char* a, const char* b, size_t bytes, Bfloat& totals) {
+  const Bfloat left = load_some<Bfloat, whole>(a, bytes), right = load_some<Bfloat, whole>(b, bytes);
+  for (size_t p = 0; p < Bfloat::parts; ++p) totals.part[p] += left.part[p] * right.part[p];
+}
+
+ARH_TARGET void matvec(const Matvec& job, size_t row, size_t end) {
+  const size_t bytes = job.width * Bfloat::element_bytes, body = bytes - bytes % kBytes;
+  for (; row < end; ++row) {
+    const char* const weights = job.matrix + row * bytes;
+    Bfloat totals = {};
+    for (size_t at = 0; at < body; at += kBytes) {
+      __builtin_prefetch(weights + at + 2048);  // The hardware's own stops at each page's end.
+      add_products<true>(weights + at, job.vector + at, kBytes, totals);
+    }
+    if (body < bytes) add_products<false>(weights + body, job.vector + body, bytes - body, totals);
+    char packed[kBytes];
+    Bfloat{{Floats{} + sum_of(totals), {}}}.store(packed);
+    std::memcpy(job.out + row * Bfloat::element_bytes, packed, Bfloat::element_bytes);
+  }
 }
 
 }  // namespace

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 from transformers import MistralConfig, MistralForCausalLM, logging
 from transformers.distributed import DistributedConfig
 
 import all_reduce_hbm as ar
 from harness import join, say
 
-TOKENS, ROUNDS = 32, 9
+TOKENS, ROUNDS = 32, 7
 CONFIG = MistralConfig(
     hidden_size=1024,
     intermediate_size=3584,
@@ -28,17 +27,19 @@ CONFIG = MistralConfig(
 
 
 def tokens_per_second(model: Any) -> float:
+    model.generate(torch.arange(8)[None], max_new_tokens=3, do_sample=False)
     start = time.perf_counter()
     model.generate(torch.arange(8)[None], max_new_tokens=TOKENS, do_sample=False)
     return TOKENS / (time.perf_counter() - start)
 
 
 def alone(model: Any, cores: set[int]) -> float:
-    """Rank 0 takes all cores, while rank 1 sleeps in gloo's barrier."""
+    """Rank 0 takes all cores, while rank 1 sleeps in a barrier."""
     if dist.get_rank() != 0:
         return 0
     own = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), cores)
     torch.set_num_threads(2)
     speed = tokens_per_second(model)
     torch.set_num_threads(1)
@@ -46,42 +47,37 @@ def alone(model: Any, cores: set[int]) -> float:
     return speed
 
 
-def theirs(folder: str, group: Any) -> Any:
-    mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=("tp",))
-    config = DistributedConfig(tp_size=2)
-    return MistralForCausalLM.from_pretrained(folder, distributed_config=config, device_mesh=mesh)
+def one_round(whole: Any, folder: str, cores: set[int]) -> dict[str, float]:
+    """transformers always shards over the world, so each backend has a turn at being the world."""
+    speeds = {}
+    for backend in ("gloo", "shm"):
+        dist.destroy_process_group()
+        ar.init_process_group(backend)
+        config, before = DistributedConfig(tp_size=2), ar.stats()["shm"]
+        model = MistralForCausalLM.from_pretrained(folder, distributed_config=config)
+        speeds[f"transformers TP on {backend}"] = tokens_per_second(model)
+        assert (ar.stats()["shm"] > before) == (backend == "shm")
+    model = ar.parallelize(MistralForCausalLM.from_pretrained(folder))
+    speeds["parallelize"] = tokens_per_second(model)
+    speeds["one process, both cores"] = alone(whole, cores)
+    dist.barrier()
+    return speeds
 
 
 def main() -> None:
     cores = os.sched_getaffinity(0)
-    gloo = join()
+    join()
     logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as own_folder:
         folders = [own_folder]
         dist.broadcast_object_list(folders)
-        torch.manual_seed(0)
         whole = MistralForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
         whole.save_pretrained(folders[0])
         dist.barrier()
-        ours = ar.parallelize(MistralForCausalLM.from_pretrained(folders[0]))
-        on_gloo, on_shm = (theirs(folders[0], group) for group in (gloo, dist.group.WORLD))
-        runs = {
-            "parallelize": lambda: tokens_per_second(ours),
-            "transformers TP on gloo": lambda: tokens_per_second(on_gloo),
-            "transformers TP on shm": lambda: tokens_per_second(on_shm),
-            "one process, both cores": lambda: alone(whole, cores),
-        }
-        rounds: dict[str, list[float]] = {name: [] for name in runs}
-        for _ in range(ROUNDS + 1):
-            for name, run in runs.items():
-                dist.barrier(gloo)
-                before = ar.stats()["shm"]
-                rounds[name].append(run())
-                assert (ar.stats()["shm"] > before) == (name == "parallelize" or "shm" in name)
-        dist.barrier(gloo)
+        rounds = [one_round(whole, folders[0], cores) for _ in range(ROUNDS)]
     if dist.get_rank() != 0:
         return
-    speeds = {name: statistics.median(values[1:]) for name, values in rounds.items()}
+    speeds = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
     for name, speed in speeds.items():
         say(f"{name:<25} {speed:5.1f} tokens/s")
     for name, rival, target in (

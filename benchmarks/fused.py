@@ -1,6 +1,8 @@
 """The fused operations against their unfused forms, in bf16 at Mistral-7B's sizes."""
 
 import itertools
+import operator
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import all_reduce_hbm as ar
+from all_reduce_hbm.cli.timing import race
 from harness import join, medians, say
 
 HIDDEN, MLP = 4096, 14336
@@ -59,10 +62,14 @@ def matmul(name: str, dim: int, tokens: int, weight: Tensor, gloo: dist.ProcessG
             "unfused": lambda: ar.reduce_scatter(a @ weight, dim=dim),
             "gloo": lambda: gloo_scatter(a @ weight, dim, gloo),
         }
-    times = medians(contenders, 61 if tokens <= 128 else 25, gloo)
-    unfused, framework = (times[rival] / times["fused"] for rival in ("unfused", "gloo"))
+    times = race(contenders, 101 if tokens <= 16 else 41 if tokens <= 128 else 19, gloo)
+    # Differences of 1% only show between neighbouring turns.
+    unfused, framework = (
+        statistics.median(map(operator.truediv, times[rival].turns, times["fused"].turns))
+        for rival in ("unfused", "gloo")
+    )
     say(
-        f"{name:<21} dim {dim} {tokens:>4} tokens {times['fused'] * 1e3:7.2f} ms  "
+        f"{name:<21} dim {dim} {tokens:>4} tokens {times['fused'].median * 1e3:7.2f} ms  "
         f"{unfused:.3f}x unfused  {framework:.2f}x gloo",
         "at most 3% slower",
         1 / unfused <= 1.03,

@@ -33,7 +33,7 @@ def soak(calls, seed):
     for number in range(calls):
         group, collective = shared.choice(GROUPS), shared.choice(COLLECTIVES)
         dtype, rows = shared.choice(DTYPES), shared.choice([1, 1, 1, 3])
-        nbytes = shared.choice(LARGE if shared.random() < 0.03 else SMALL) * shared.choice(
+        nbytes = shared.choice(LARGE if shared.random() < 0.01 else SMALL) * shared.choice(
             [1, 1, 1, 2]
         )
         width = max(0, nbytes // dtype.itemsize // rows + shared.randint(-2, 2))

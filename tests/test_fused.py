@@ -90,13 +90,13 @@ def largest_allocation(action):
 
 
 def never_gathers():
-    a, b = data(dist.get_rank(), (64, 512)), data(0, (1536, 8))
+    a, b = data(dist.get_rank(), (128, 2048)), data(0, (3 * 2048, 8))
     return largest_allocation(lambda: ar.all_gather_matmul(a, [b], gather_dim=1, return_a=False))
 
 
 def test_the_contraction_is_never_gathered(on):
-    assert on("shm", 3, never_gathers) == [64 * 8 * 4] * 3
-    assert on("dist", 3, never_gathers) == [64 * 512 * 4] * 3
+    assert on("shm", 3, never_gathers) == [128 * 8 * 4] * 3
+    assert on("dist", 3, never_gathers) == [128 * 2048 * 4] * 3
 
 
 def matmul_gradients(route):
@@ -128,11 +128,12 @@ def matmul_gradients(route):
             ]
             check(ys + [whole] * keep, theirs, [a, *bs[:count]])
         a, b = leaves((6, 384, 4), 3), leaves((4, 6), 4)
-        with taking(route):
+        with taking(route) if route == "nki" else in_pieces(route, "reduce_pieces"):
             y = ar.matmul_reduce_scatter(a[1], b[1], scatter_dim=dim)
         check([y], [[sum(map(torch.matmul, a[0], b[0]))]], [a, b])
     a, b = leaves((6, 4), 5), leaves((4, 6), 6)
-    y = ar.matmul_reduce_scatter(a[1], b[1], op="avg")
+    with mock.patch.object(overlap, "MIN_PRODUCT_BYTES", 1):
+        y = ar.matmul_reduce_scatter(a[1], b[1], op="avg")
     check([y], [[sum(map(torch.matmul, a[0], b[0])) / size]], [a, b])
 
 

@@ -9,6 +9,17 @@ from typing import Any
 PROTOCOL: int
 MAX_RANKS: int
 
+def matvec(
+    matrix: int,
+    vector: int,
+    out: int,
+    rows: int,
+    width: int,
+    isa: str,
+    parallel: int,
+    threads: int,
+    /,
+) -> None: ...
 def header_bytes(size: int, /) -> int: ...
 def isa(index: int, /) -> str | None:
     """The instruction sets that this CPU has, best first; None past the last."""

@@ -17,6 +17,11 @@ def plain(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format) if x._is_zerotensor() else x.contiguous()
 
 
+def is_plain(x: Tensor) -> bool:
+    """Whether the core can read `x`'s real values as they lie."""
+    return x.is_cpu and x.is_contiguous() and not x.is_neg() and _has_memory(x)
+
+
 def writable(out: Tensor) -> bool:
     """Whether a route may write straight to `out`'s memory."""
     if out.is_cpu and type(out) not in (Tensor, torch.nn.Parameter):

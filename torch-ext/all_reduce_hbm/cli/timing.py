@@ -17,8 +17,12 @@ TURN_SECONDS = 0.01
 class Timing(NamedTuple):
     """In seconds. A turn's time is its slowest rank's."""
 
-    median: float  # Over the turns, of the mean time of a call.
+    turns: list[float]  # The mean time of a call in each turn.
     p99: float  # Over single calls.
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.turns)
 
 
 def race(
@@ -44,7 +48,7 @@ def race(
         *means, p99 = _slowest(
             [*map(statistics.fmean, times), singles[len(singles) * 99 // 100]], referee
         )
-        timings[name] = Timing(statistics.median(means), p99)
+        timings[name] = Timing(means, p99)
     return timings
 
 

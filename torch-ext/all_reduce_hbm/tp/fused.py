@@ -17,6 +17,7 @@ from ..checks import (
     checked_members,
     needs_grad,
 )
+from ..collectives import all_gather, reduce_scatter
 from ..dispatch import is_traced, run
 from ..groups import Members, Ranks
 from . import overlap
@@ -37,8 +38,14 @@ def all_gather_matmul(
     if not isinstance(bs, (list, tuple)):
         raise TypeError(f"bs must be a list of matrices, not {type(bs).__name__}")
     a, *bs = _checked_factors(a, bs)
-    members, dim = checked_members(ranks), checked_dim("gather_dim", gather_dim, a.shape)
-    _check_contraction(a.shape[-1] * (members.size if dim == a.ndim - 1 else 1), bs)
+    dim = checked_dim("gather_dim", gather_dim, a.shape)
+    _check_contraction(a.shape[-1] * (checked_members(ranks).size if dim == a.ndim - 1 else 1), bs)
+    if not torch.compiler.is_compiling() and not overlap.worth_gathering_in_pieces(
+        a, dim, return_a
+    ):
+        gathered = all_gather(a, ranks, dim=dim)  # The short way: at these sizes Python counts.
+        return gathered if return_a else None, [gathered @ b for b in bs]
+    members = checked_members(ranks)
     if needs_grad(a, *bs):
         results = GatherMatmul.apply(a, members, dim, bool(return_a), *bs)
     else:
@@ -51,9 +58,12 @@ def matmul_reduce_scatter(
 ) -> Tensor:
     """Return reduce_scatter(a @ b, dim=scatter_dim, op=op), for `a` [..., K] and `b` [K, M]."""
     a, b = _checked_factors(a, [b])
-    members, dim = checked_members(ranks), checked_dim("scatter_dim", scatter_dim, a.shape)
+    dim = checked_dim("scatter_dim", scatter_dim, a.shape)
     _check_contraction(a.shape[-1], [b])
     check_op(op, a.dtype, ("sum", "avg"))
+    if not torch.compiler.is_compiling() and not overlap.worth_scattering_in_pieces(a, b):
+        return reduce_scatter(a @ b, ranks, dim=dim, op=op)
+    members = checked_members(ranks)
     check_divisible("matmul_reduce_scatter", (*a.shape[:-1], b.shape[1]), dim, members.size)
     if needs_grad(a, b):
         return MatmulScatter.apply(a, b, members, dim, op)

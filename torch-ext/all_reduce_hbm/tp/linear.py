@@ -7,11 +7,11 @@ dimension -2, the sequence of [batch, sequence, features].
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..collectives import all_reduce, copy_to_group
 from ..groups import Ranks
+from . import matvec
 from .fused import all_gather_matmul, matmul_reduce_scatter
 from .shards import ShardedModule, Spans, gather_spans
 
@@ -81,7 +81,7 @@ class ColumnParallelLinear(_ParallelLinear):
             y = all_gather_matmul(input, weights, self.ranks, gather_dim=-2, return_a=False)[1][0]
             y = y if self.bias is None else y + self.bias.to(y.dtype)
         else:
-            y = F.linear(copy_to_group(input, self.ranks), self.weight, self.bias)
+            y = matvec.linear(copy_to_group(input, self.ranks), self.weight, self.bias)
         return gather_spans(y, self.spans, self.ranks, -1) if self.gather_output else y
 
 
@@ -122,5 +122,7 @@ def row_parallel(module: Any, x: Tensor) -> Tensor:
         y = matmul_reduce_scatter(x, module.weight.t(), ranks, scatter_dim=-2)
         bias = None if bias is None else copy_to_group(bias, ranks)  # Each rank has other tokens.
     else:
-        y = all_reduce(F.linear(x, module.weight), ranks, retile=getattr(module, "retile", False))
+        y = all_reduce(
+            matvec.linear(x, module.weight), ranks, retile=getattr(module, "retile", False)
+        )
     return y if bias is None else y + bias.to(y.dtype)

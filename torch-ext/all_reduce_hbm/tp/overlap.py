@@ -20,8 +20,21 @@ from ..tensors import plain
 
 MIN_ROWS = 256  # Each piece reads all the weights again, which fewer rows do not pay for.
 MIN_COLUMNS = 1024  # Each piece reads all the activations again.
-MIN_PRODUCT_BYTES = 1 << 20
+MIN_PRODUCT_BYTES = 2 << 20
+MIN_SHARD_BYTES = 1 << 20
 DIST_PIECES = 4
+
+
+def worth_gathering_in_pieces(a: Tensor, dim: int, return_a: bool) -> bool:
+    if dim != a.ndim - 1:
+        return math.prod(a.shape[dim:-1]) >= MIN_ROWS
+    if math.prod(a.shape[:-1]) >= MIN_ROWS:
+        return True
+    return not return_a and a.numel() * a.element_size() >= MIN_SHARD_BYTES
+
+
+def worth_scattering_in_pieces(a: Tensor, b: Tensor) -> bool:
+    return math.prod(a.shape[:-1]) * b.shape[1] * a.element_size() >= MIN_PRODUCT_BYTES
 
 
 def gather_matmul(
@@ -31,9 +44,8 @@ def gather_matmul(
     communicator, size = communicator_of(members), members.size
     a, bs, gather = plain(a), [b.detach() for b in bs], Call("all_gather", dim=dim)
     contracts, width = dim == a.ndim - 1, a.shape[-1]
-    rows = math.prod(a.shape[:-1] if contracts else a.shape[dim:-1])
     route = _streaming_route(communicator, gather, a)
-    worth_it = rows >= MIN_ROWS or (contracts and not return_a)
+    worth_it = worth_gathering_in_pieces(a, dim, return_a)
     too_wide = route == "shm" and width * a.element_size() > _piece_bytes(communicator)
     if route is None or not worth_it or too_wide or a.numel() == 0:
         gathered = communicator.run(gather, a)
@@ -42,7 +54,7 @@ def gather_matmul(
     shape = result_shape(gather, a.shape, size)
     results = [a.new_empty((*shape[:-1], b.shape[1])) for b in bs]
     results += [a.new_empty(shape)] if return_a else []
-    place = _accumulate if contracts else functools.partial(_multiply, rows)
+    place = _accumulate if contracts else functools.partial(_multiply, math.prod(a.shape[dim:-1]))
 
     def multiply(stream: StreamingRoute) -> None:
         for rank, span, shard in stream.shards(a.view(-1, width)):
@@ -96,7 +108,7 @@ def matmul_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) ->
     a, b, scatter = plain(a), b.detach(), Call("reduce_scatter", op, dim)
     shape, by_rows = (*a.shape[:-1], b.shape[1]), dim == a.ndim - 1
     nbytes = math.prod(shape) * a.element_size()
-    route = _streaming_route(communicator, scatter, a) if nbytes >= MIN_PRODUCT_BYTES else None
+    route = _streaming_route(communicator, scatter, a) if worth_scattering_in_pieces(a, b) else None
     length, least = (math.prod(shape[:-1]), MIN_ROWS) if by_rows else (shape[-1], MIN_COLUMNS)
     step = 0
     if route == "shm":

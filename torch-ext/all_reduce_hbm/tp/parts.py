@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..checks import needs_grad
 from ..collectives import all_reduce, copy_to_group
 from ..groups import Ranks
+from . import matvec
 from .shards import ShardedModule, Spans
 
 
@@ -27,8 +28,8 @@ class Projection(ShardedModule):
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.shared:
-            return F.linear(input, self.weight, self.bias)
-        return F.linear(input, self._shared(self.weight), self._shared(self.bias))
+            return matvec.linear(input, self.weight, self.bias)
+        return matvec.linear(input, self._shared(self.weight), self._shared(self.bias))
 
     def _shared(self, rows: Any) -> Any:
         if not needs_grad(rows):
