@@ -18,7 +18,7 @@ test: $(BUILT)
 # On Trainium, in the Python environment that has the Neuron packages.
 test-neuron:
 	$(PYTHON) -m pip install -e . pytest
-	$(PYTHON) -m pytest -m neuron --hardware tests/test_collectives.py tests/test_neuron.py
+	$(PYTHON) -m pytest -m neuron --hardware
 
 lint: $(BUILT)
 	$(BIN)/ruff check .

@@ -20,7 +20,8 @@ struct Traffic {
 };
 
 // A rank's *block* of a tensor that is gathered or scattered along some dimension: `rows` runs of
-// `row_bytes`. In the whole tensor, each row of rank 0 is followed by that row of rank 1, and so on.
+// `row_bytes`. In the whole tensor, each row of rank 0 is followed by that row of rank 1, and so
+// on.
 struct Block {
   size_t rows, row_bytes;
   size_t bytes() const { return rows * row_bytes; }

@@ -121,9 +121,9 @@ const Kernels* kernels_named(const char* name) {
 }
 
 PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"segment", "address", "descriptor", "rank", "size", "slot_bytes",
-                                "chunk_bytes", "one_shot_bytes", "timeout", "crowded", "isa",
-                                "parallel", "count_threads", nullptr};
+  static const char* names[] = {"segment",    "address",     "descriptor",     "rank",    "size",
+                                "slot_bytes", "chunk_bytes", "one_shot_bytes", "timeout", "crowded",
+                                "isa",        "parallel",    "count_threads",  nullptr};
   PyObject *segment, *count_threads;
   int descriptor, crowded;
   unsigned long address, rank, size, slot_bytes, chunk_bytes, one_shot_bytes, parallel;
@@ -144,8 +144,7 @@ PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   engine.segment = Py_NewRef(segment);
   engine.count_threads = Py_NewRef(count_threads);
   engine.descriptor = descriptor;
-  new (&engine.channel) Channel(pointer(address),
-                                {rank, size, slot_bytes, timeout, crowded != 0},
+  new (&engine.channel) Channel(pointer(address), {rank, size, slot_bytes, timeout, crowded != 0},
                                 {self, alive, interrupted});
   new (&engine.collectives) Collectives(engine.channel, *kernels, {chunk_bytes, one_shot_bytes});
   engine.collectives.workers.parallel = reinterpret_cast<Workers::Parallel>(parallel);
@@ -188,16 +187,15 @@ PyObject* isa(PyObject*, PyObject* index) {
   return PyErr_Occurred() ? nullptr : Py_BuildValue("z", kernels ? kernels->name : nullptr);
 }
 
-PyMethodDef engine_methods[] = {
-    {"run", run, METH_VARARGS, nullptr},
-    {"run_uneven", run_uneven, METH_VARARGS, nullptr},
-    {"reduce_rows", reduce_rows, METH_VARARGS, nullptr},
-    {"post", post, METH_NOARGS, nullptr},
-    {"wait", wait, METH_NOARGS, nullptr},
-    {"abandon", abandon, METH_NOARGS, nullptr},
-    {"failure", failure, METH_NOARGS, nullptr},
-    {"traffic", traffic, METH_NOARGS, nullptr},
-    {}};
+PyMethodDef engine_methods[] = {{"run", run, METH_VARARGS, nullptr},
+                                {"run_uneven", run_uneven, METH_VARARGS, nullptr},
+                                {"reduce_rows", reduce_rows, METH_VARARGS, nullptr},
+                                {"post", post, METH_NOARGS, nullptr},
+                                {"wait", wait, METH_NOARGS, nullptr},
+                                {"abandon", abandon, METH_NOARGS, nullptr},
+                                {"failure", failure, METH_NOARGS, nullptr},
+                                {"traffic", traffic, METH_NOARGS, nullptr},
+                                {}};
 
 PyType_Slot engine_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_engine)},
                               {Py_tp_dealloc, reinterpret_cast<void*>(free_engine)},
@@ -218,11 +216,10 @@ int fill_module(PyObject* module) {
   return failed ? -1 : 0;
 }
 
-PyMethodDef module_methods[] = {
-    {"matvec", matvec, METH_VARARGS, nullptr},
-    {"header_bytes", header_bytes, METH_O, nullptr},
-    {"isa", isa, METH_O, nullptr},
-    {}};
+PyMethodDef module_methods[] = {{"matvec", matvec, METH_VARARGS, nullptr},
+                                {"header_bytes", header_bytes, METH_O, nullptr},
+                                {"isa", isa, METH_O, nullptr},
+                                {}};
 
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
 

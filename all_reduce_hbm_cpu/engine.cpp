@@ -37,7 +37,8 @@ bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
     }
     case Kind::all_reduce_rmsnorm: {
       const size_t width = plan.block.row_bytes / size_of(plan.type);
-      const Norm norm = {plan.type, plan.weight_type, width, plan.eps, out, residual, weight, normed};
+      const Norm norm = {plan.type, plan.weight_type, width,  plan.eps,
+                         out,       residual,         weight, normed};
       return run.all_reduce(in, out, bytes, plan.type, Op::sum, &norm);
     }
     default: return engine.channel.exchange();

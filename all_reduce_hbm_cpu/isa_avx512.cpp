@@ -10,7 +10,8 @@ namespace {
 
 // The masked forms, because gcc 12 warns about its own definition of the plain ones.
 ARH_INLINE Floats load_halves(const char* from) {
-  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(from)));
+  return _mm512_maskz_cvtph_ps(0xffff,
+                               _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(from)));
 }
 
 ARH_INLINE void store_halves(char* to, Floats values) {

@@ -27,9 +27,34 @@ struct DlExchange {
 constexpr int32_t kDlCpu = 1;
 
 // The two tuples that replay.py builds.
-enum Setup { kTensor, kParameter, kExchange, kEntries, kGroups, kGuards, kFlags, kGradEnabled,
-             kBumpVersion, kRequiresGrad, kDtype, kIsNeg, kStorageOffset, kSetupSize };
-enum Entry { kEngine, kPlan, kAllocate, kLayout, kOwner, kAcquire, kRelease, kPending, kFail, kBumps };
+enum Setup {
+  kTensor,
+  kParameter,
+  kExchange,
+  kEntries,
+  kGroups,
+  kGuards,
+  kFlags,
+  kGradEnabled,
+  kBumpVersion,
+  kRequiresGrad,
+  kDtype,
+  kIsNeg,
+  kStorageOffset,
+  kSetupSize
+};
+enum Entry {
+  kEngine,
+  kPlan,
+  kAllocate,
+  kLayout,
+  kOwner,
+  kAcquire,
+  kRelease,
+  kPending,
+  kFail,
+  kBumps
+};
 enum Argument { kOptions, kIn, kOut, kResidual, kWeight, kArguments };
 
 struct Replays {
@@ -133,7 +158,8 @@ class Key {
   bool has_memory(PyObject* object, const DlTensor& tensor) const {
     const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data);
     if (address >> 44) return true;
-    const Owned offset(PyObject_CallFunctionObjArgs(replays_.field[kStorageOffset], object, nullptr));
+    const Owned offset(
+        PyObject_CallFunctionObjArgs(replays_.field[kStorageOffset], object, nullptr));
     return offset && address > PyLong_AsUnsignedLongLongMask(offset) * tensor.type_bits / 8;
   }
 
@@ -194,7 +220,8 @@ PyObject* new_output(const Replays& replays, PyObject* entry, char*& start) {
 
 // Returns the engine's verdict, or None if it is another call's turn.
 PyObject* run_in_turn(Replays& replays, PyObject* entry, const Plan& plan, const Buffers& buffers) {
-  const Owned locked(PyObject_CallFunctionObjArgs(PyTuple_GetItem(entry, kAcquire), Py_False, nullptr));
+  const Owned locked(
+      PyObject_CallFunctionObjArgs(PyTuple_GetItem(entry, kAcquire), Py_False, nullptr));
   if (locked != Py_True) return locked ? Py_NewRef(Py_None) : nullptr;
   const bool next = PyObject_Size(PyTuple_GetItem(entry, kPending)) == 0;
   replays.count += next;
@@ -207,7 +234,8 @@ PyObject* run_in_turn(Replays& replays, PyObject* entry, const Plan& plan, const
   return verdict;
 }
 
-PyObject* run_entry(Replays& replays, PyObject* entry, PyObject* const* args, const Memory* memory) {
+PyObject* run_entry(Replays& replays, PyObject* entry, PyObject* const* args,
+                    const Memory* memory) {
   Plan plan;
   if (!unpack(PyTuple_GetItem(entry, kPlan), &plan, sizeof plan)) return nullptr;
   Buffers buffers = {memory[kIn].start, memory[kOut].start, memory[kResidual].start,

@@ -189,7 +189,8 @@ void norm(const Norm& job, size_t begin, size_t end) {
 
 template <bool whole>
 ARH_INLINE void add_products(const char* a, const char* b, size_t bytes, Bfloat& totals) {
-  const Bfloat left = load_some<Bfloat, whole>(a, bytes), right = load_some<Bfloat, whole>(b, bytes);
+  const Bfloat left = load_some<Bfloat, whole>(a, bytes),
+               right = load_some<Bfloat, whole>(b, bytes);
   for (size_t p = 0; p < Bfloat::parts; ++p) totals.part[p] += left.part[p] * right.part[p];
 }
 

@@ -62,7 +62,7 @@ def matmul(name: str, dim: int, tokens: int, weight: Tensor, gloo: dist.ProcessG
             "unfused": lambda: ar.reduce_scatter(a @ weight, dim=dim),
             "gloo": lambda: gloo_scatter(a @ weight, dim, gloo),
         }
-    times = race(contenders, 101 if tokens <= 16 else 41 if tokens <= 128 else 19, gloo)
+    times = race(contenders, 81 if tokens <= 16 else 21 if tokens <= 256 else 15, gloo)
     # Differences of 1% only show between neighbouring turns.
     unfused, framework = (
         statistics.median(map(operator.truediv, times[rival].turns, times["fused"].turns))
@@ -103,5 +103,5 @@ if __name__ == "__main__":
     up, down = randn(MLP // 2, HIDDEN).T, randn(HIDDEN, MLP // 2).T
     memory(up)
     for function, matrix in (("all_gather_matmul", up), ("matmul_reduce_scatter", down)):
-        for along, count in itertools.product((0, 1), (1, 16, 128, 512, 1024)):
+        for along, count in itertools.product((0, 1), (1, 16, 128, 256, 512, 1024)):
             matmul(function, along, count if along else max(count, 2), matrix, group)

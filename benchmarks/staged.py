@@ -35,9 +35,8 @@ def measure(rank: int, names: list[str], folder: str) -> None:
             run()
             dist.barrier(gloo)
             sent[name] = hosts.bytes_sent() - before
-            say(
-                f"{dtype} {name:<6} {times[name] * 1e3:5.1f} ms, {sent[name] / 2**20:.2f} MiB sent a host"
-            )
+            link = f"{sent[name] / 2**20:.2f} MiB sent by a host"
+            say(f"{dtype} {name:<6} {times[name] * 1e3:5.1f} ms, {link}")
         gain = times["flat"] / times["staged"]
         say(
             f"{gain:.2f}x flat gloo",

@@ -27,7 +27,7 @@ def count(rank: int, size: int, folder: str) -> None:
         used = torch.tensor(route.engine.traffic()) - before
         steps, written, read = ar.all_reduce(used, op="max").tolist()
         say(
-            f"{size:>2} ranks {kib:>5} KiB: {steps:>3} steps; a rank writes {written / x.nbytes:.2f} "
+            f"{size:>2} ranks {kib:>5} KiB: {steps:>3} steps; writes {written / x.nbytes:.2f} "
             f"and reads {read / x.nbytes:5.2f} payloads (the least: {2 * (size - 1) / size:.2f})"
         )
     dist.destroy_process_group()

@@ -48,10 +48,8 @@ def trainer(model: nn.Module, rows: int) -> tuple[Callable[[], None], Callable[[
 if __name__ == "__main__":
     gloo = join()
     # The example as it is, and then wider with one sequence a rank, where parameters dominate.
-    for train.WIDTH, train.LAYERS, count in (
-        (train.WIDTH, train.LAYERS, train.BATCH // 2),
-        (512, 4, 1),
-    ):
+    for shape in ((train.WIDTH, train.LAYERS, train.BATCH // 2), (512, 4, 1)):
+        train.WIDTH, train.LAYERS, count = shape
         (on_shm, fsdp_bytes), (on_gloo, _) = (
             trainer(sharded(g), count) for g in (dist.group.WORLD, gloo)
         )

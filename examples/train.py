@@ -38,7 +38,7 @@ class LanguageModel(nn.Module):
         mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, x.device)
         for block in self.blocks:
             x = block(x, mask, is_causal=True)
-        return self.head(self.norm(x)).flatten(0, 1).clone()
+        return self.head(self.norm(x)).flatten(0, 1).clone()  # FSDP2 warns about a view.
 
 
 def batch_of(step: int, text: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ class Worlds:
         options, deadline = KINDS[kind], {}
         if kind == "nki" and self.hardware:
             options = {"backend": "neuron", "method": "spawn", "timeout": 1800}
+            options["env"] = {"MASTER_ADDR": "127.0.0.1"}
             deadline = {"deadline": 3600}  # Every new shape compiles.
         if (kind, size) not in self.open:
             if self.hardware:  # A NeuronCore belongs to one process at a time.

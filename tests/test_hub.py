@@ -7,7 +7,6 @@ import shutil
 import warnings
 
 import pytest
-import tomllib
 import torch
 import torch.distributed as dist
 
@@ -143,7 +142,7 @@ def test_the_official_parsers_accept_our_files(hub, on):
     assert [item["python-depends"] for item in metadata] == [["nki"], [], []]
     assert len({item["id"] for item in metadata}) == 3
     assert [path.parent.name for path in hub.rglob("*.so")] == [CPU]
-    build = tomllib.loads((ROOT / "build.toml").read_text())
+    build = pytest.importorskip("tomllib").loads((ROOT / "build.toml").read_text())
     listed = build["torch"]["src"] + build["kernel"]["all_reduce_hbm_cpu"]["src"]
     assert {ROOT / name for name in listed} == set((ROOT / "all_reduce_hbm_cpu").iterdir())
 

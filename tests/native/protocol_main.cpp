@@ -107,7 +107,9 @@ void random_call(Channel& channel, Collectives& run, size_t call, Random& shared
     };
   } else if (kind == 2) {
     CHECK(run.reduce_scatter(raw(in), raw(out), block, Type::i32, Op::sum));
-    expected = [&](size_t i) { return sum(size, call, (i / width * size + rank) * width + i % width); };
+    expected = [&](size_t i) {
+      return sum(size, call, (i / width * size + rank) * width + i % width);
+    };
   } else if (kind == 3) {
     std::vector<Span> spans;
     for (size_t peer = 0; peer < size; ++peer) spans.push_back({peer * count * 4, count * 4});
@@ -128,7 +130,8 @@ void random_calls(size_t size, const Kernels& kernels) {
     if (channel.rank() == 1) run.workers = {two_threads, 2, 128};
     Random shared(size), own(channel.rank() + 100);
     for (size_t call = 0; call < 600; ++call) {
-      if (own() % 100 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(3));  // To the futex.
+      if (own() % 100 == 0)
+        std::this_thread::sleep_for(std::chrono::milliseconds(3));  // To the futex.
       random_call(channel, run, call, shared);
     }
   });

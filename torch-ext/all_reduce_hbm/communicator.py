@@ -162,7 +162,8 @@ class Communicator:
             return private_gloo(dist.HashStore(), rank, size, self.timeout)
         prefix, store = f"all_reduce_hbm/{self.agreement.digest}/{purpose}", self._store
         with contextlib.suppress(RuntimeError):  # Not every store can.
-            store = store.clone()  # gloo blocks its client, which other threads' groups need.
+            # gloo blocks its client, which other threads' groups may need.
+            store = store.clone()  # type: ignore[attr-defined]
         return private_gloo(dist.PrefixStore(prefix, store), rank, size, self.timeout)
 
     def _agree(self) -> Agreement:

@@ -6,6 +6,7 @@ Process groups are only held weakly: a destroyed one must be free to close its s
 import os
 import threading
 import weakref
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -66,7 +67,7 @@ def _new_communicator(members: Members) -> Communicator:
     return Communicator(members, owner, store, _timeout_of(group or world, store))
 
 
-def _timeout_of(group: ProcessGroup, store: dist.Store) -> float:
+def _timeout_of(group: ProcessGroup, store: Any) -> float:
     for device in group._device_types:
         options = getattr(group._get_backend(device), "options", None)
         if options is not None and hasattr(options, "_timeout"):

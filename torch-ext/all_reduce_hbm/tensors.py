@@ -42,11 +42,8 @@ def check_out(out: Tensor, x: Tensor) -> None:
     check_like("out", out, x)
     if torch.compiler.is_compiling() or x.numel() == 0:
         return
-    if (
-        out.requires_grad
-        and torch.is_grad_enabled()
-        and (out._base if out._is_view() else out).is_leaf
-    ):
+    base = out if out._base is None else out._base
+    if out.requires_grad and torch.is_grad_enabled() and base.is_leaf:
         raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
     if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
         raise ValueError("out is an expanded tensor, whose elements share memory; clone it first")
@@ -70,7 +67,7 @@ def _partly_overlap(a: Tensor, b: Tensor) -> bool:
     width = a.element_size()
     if a.is_cpu and type(a) is Tensor and type(b) is Tensor and _has_memory(a) and _has_memory(b):
         distance = b.data_ptr() - a.data_ptr()
-    elif torch._C._is_alias_of(a, b):
+    elif torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
         distance = int(b.storage_offset() - a.storage_offset()) * width
     else:
         return False

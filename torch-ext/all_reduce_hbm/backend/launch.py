@@ -16,6 +16,7 @@ import torch.distributed as dist
 _FOREIGN_SIZES = ("SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _PMIX_SECONDS = 300
 
+_met: list[tuple[dist.Store, int, int]] = []  # PMIx takes a key once, so this is kept.
 _initialisations = itertools.count()
 _placed: dict[str, str] = {}  # What we put in the environment, which a launcher therefore did not.
 
@@ -52,7 +53,8 @@ def default_backend() -> str:
 def launcher() -> str | None:
     """Return "torchrun" (or anything that sets its variables), "pmix", or None."""
     given = {name for name, value in os.environ.items() if _placed.get(name) != value}
-    if {"RANK", "WORLD_SIZE"} <= given and ("MASTER_ADDR" in given or "PMIX_RANK" not in given):
+    several = "PMIX_RANK" not in given and os.environ.get("WORLD_SIZE") != "1"
+    if {"RANK", "WORLD_SIZE"} <= given and ("MASTER_PORT" in given or several):
         return "torchrun"
     return "pmix" if "PMIX_RANK" in given else None
 
@@ -96,9 +98,6 @@ def _pmix_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
     return _met[0]
 
 
-_met: list[tuple[dist.Store, int, int]] = []
-
-
 @functools.cache
 def _pmix() -> Any:
     try:
@@ -120,6 +119,7 @@ def _place(store: dist.Store, rank: int, size: int) -> None:
     store.set(keys[rank], socket.gethostname())
     hosts = store.multi_get(keys)
     values = {
+        "MASTER_ADDR": hosts[0].decode(),
         "RANK": rank,
         "WORLD_SIZE": size,
         "LOCAL_RANK": hosts[:rank].count(hosts[rank]),

@@ -4,6 +4,9 @@ Every collective takes its turn in the communicator's one order, including those
 serves. Sends and receives are not overridden, and go straight to gloo.
 """
 
+# torch's stubs describe the pybind overloads, which a Python subclass cannot mirror.
+# mypy: disable-error-code="override, assignment, call-arg"
+
 import math
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -69,9 +72,10 @@ class ShmProcessGroup(ProcessGroup):
             communicator.in_turn(communicator.turns.close)
             release_destroyed(also=communicator)
 
-    def allreduce(self, tensors: Any, opts: Any = None) -> Any:
+    def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Any:
         if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
-            return self.allreduce(_listed(tensors), _options(dist.AllreduceOptions, reduceOp=opts))
+            opts = _options(dist.AllreduceOptions, reduceOp=op if opts is None else opts)
+            return self.allreduce(_listed(tensors), opts)
         if len(tensors) != 1:
             return self._by_gloo("allreduce", opts, tensors, tensors)
         x, op = tensors[0], _op_of(opts)
@@ -89,9 +93,10 @@ class ShmProcessGroup(ProcessGroup):
             return self._by_gloo("allreduce_coalesced", opts, tensors, tensors)
         return self._transfer(Call("all_reduce", op), tensors, tensors, opts)
 
-    def broadcast(self, tensors: Any, opts: Any = None) -> Any:
+    def broadcast(self, tensors: Any, opts: Any = None, *, root: Any = None) -> Any:
         if type(opts) is not dist.BroadcastOptions or type(tensors) is not list:
-            return self.broadcast(_listed(tensors), _options(dist.BroadcastOptions, rootRank=opts))
+            opts = _options(dist.BroadcastOptions, rootRank=root if opts is None else opts)
+            return self.broadcast(_listed(tensors), opts)
         if len(tensors) != 1:
             return self._by_gloo("broadcast", opts, tensors, tensors)
         root = opts.rootRank
@@ -201,10 +206,8 @@ class ShmProcessGroup(ProcessGroup):
                 communicator.in_turn(lambda: action(communicator, *arguments)) or result
             )
         # By the time the job runs, the caller may have left inference mode or refilled its lists.
-        inference, result, arguments = (
-            torch.is_inference_mode_enabled(),
-            *_copied((result, arguments)),
-        )
+        inference = torch.is_inference_mode_enabled()
+        result, arguments = _copied(result), _copied(arguments)
 
         def job() -> Any:
             with torch.inference_mode(inference):

@@ -68,7 +68,7 @@ def open_mpi() -> Contender:
     import numpy
     from mpi4py import MPI
 
-    world = MPI.COMM_WORLD
+    world: Any = MPI.COMM_WORLD
 
     def contender(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
         array, shape = x.numpy(), _result_shape(collective, x)

@@ -85,8 +85,8 @@ def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Fin
         for collective in COLLECTIVES
         for dtype in (torch.bfloat16, torch.float32)
     ]
-    for options in ({}, {"retile": True}):
-        tests.append(("all_reduce", (1, 4096), torch.bfloat16, options))
+    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {}))
+    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {"retile": True}))
     for collective, shape, dtype, options in tests:
         x = cases.sample(rank, shape, dtype).to(device)
         route, reason = collectives.explain(x, collective=collective, **options)

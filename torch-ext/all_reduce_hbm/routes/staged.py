@@ -5,6 +5,7 @@ once, however many ranks the host has.
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -96,7 +97,7 @@ def _combined(parts: Tensor, op: str) -> Tensor:
     dtype = parts.dtype
     if dtype.is_complex:
         return torch.view_as_complex(torch.view_as_real(parts).sum(0))
-    reduce = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[op]
+    reduce: Any = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}[op]
     if dtype.is_floating_point:
         return reduce(parts, 0)
     flip = -(2**63) if dtype == torch.uint64 and op != "sum" else 0  # Keeps the order in int64.
