@@ -25,11 +25,16 @@ def add_verdicts(results: Results) -> None:
         ours = times.get("ours")
         if ours is None:
             continue
+        case = {"collective": collective, "form": form, "size": size, "contender": "ours"}
         fastest = min((name for name in PEERS if name in times), key=times.__getitem__, default="")
         for rival, target in _targets(results, collective, size, fastest).items():
             if rival in times:
-                case = {"collective": collective, "form": form, "size": size, "rival": rival}
-                verdicts.append({**case, "speedup": times[rival] / ours, "target": target})
+                speedup = times[rival] / ours
+                verdicts.append({**case, "rival": rival, "speedup": speedup, "target": target})
+        if "backend" in times and collective == "all_reduce":  # Within 5 us or 10% of ours.
+            against = {"rival": "ours", "target": ours / max(ours + 5, ours * 1.1)}
+            speedup = ours / times["backend"]
+            verdicts.append({**case, "contender": "backend", **against, "speedup": speedup})
     if results["device"] != "cpu":
         results["framework_catches_up_at"] = {
             collective: _catch_up(verdicts, collective)
@@ -55,16 +60,18 @@ def table(results: Results) -> str:
                     "#wrong",
                 ),
             ]
-        notes = "; ".join(
-            _verdict_text(verdict)
-            for verdict in results["verdicts"]
-            if (verdict["collective"], verdict["form"], verdict["size"]) == (collective, form, size)
-        )
         for row in rows:
+            notes = "; ".join(
+                _verdict_text(verdict)
+                for verdict in results["verdicts"]
+                if all(
+                    verdict[key] == row[key] for key in ("collective", "form", "size", "contender")
+                )
+            )
             name = f"ours ({row['route']})" if row["route"] else row["contender"]
             figures = (f"{row[key]:.2f}" for key in ("time_us", "p99_us", "algbw_gbs", "busbw_gbs"))
             line = _line(size_text(size), name, *figures, str(row["wrong"]))
-            lines.append(f"{line}  {notes}".rstrip() if row["route"] else line)
+            lines.append(f"{line}  {notes}".rstrip())
     for collective, size in results.get("framework_catches_up_at", {}).items():
         where = f"catches up at {size_text(size)}" if size else "does not catch up at these sizes"
         lines.append(f"\n{collective}: the framework {where}")
@@ -75,7 +82,8 @@ def _targets(results: Results, collective: str, size: int, fastest: str) -> dict
     """The least speed-up wanted over each rival; None where there is no target."""
     if results["device"] == "cpu" and 8 * KIB <= size <= 64 * MIB:
         if results["ranks"] == 2 and collective == "all_reduce":
-            return {fastest: 1.5 if size < 256 * KIB else 2.0}
+            over_copy = {"copy": 1 / 1.5} if size >= MIB else {}
+            return {fastest: 1.5 if size < 256 * KIB else 2.0, **over_copy}
         if results["ranks"] == 2:
             over_mpi = 2.0 if collective == "reduce_scatter" else 1.0 if size <= MIB else 0.8
             return {"openmpi": over_mpi, "framework": 5.0}
@@ -95,7 +103,7 @@ def _verdict_text(verdict: dict[str, Any]) -> str:
     text, target = f"{verdict['speedup']:.2f}x {verdict['rival']}", verdict["target"]
     if target is None:
         return text
-    return f"{text} (target {target:g}x: {'met' if verdict['speedup'] >= target else 'MISSED'})"
+    return f"{text} (target {target:.3g}x: {'met' if verdict['speedup'] >= target else 'MISSED'})"
 
 
 def _by_case(results: Results) -> Iterator[tuple[tuple[str, str, int], list[dict[str, Any]]]]:
