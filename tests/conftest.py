@@ -7,6 +7,8 @@ import pytest
 from ranks import ROOT, Ranks, stand_in, tiny_slots
 from support import command, require
 
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Saves inductor half a minute of probing the CPU.
+
 KINDS = {
     "shm": {},
     "tiny": {"setup": tiny_slots},

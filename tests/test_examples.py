@@ -1,5 +1,6 @@
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -66,8 +67,10 @@ def test_training_survives_kills_and_a_new_world_size(env, tmp_path):
         assert re.search(r"'shm': [1-9]\d*, 'staged': 0, 'dist': 0", text)
         return [int(step) for step in re.findall(r"starting after step (\d+)", text)]
 
-    assert train(2, "calm") == [0]
-    assert train(2, "rough", "--no-python", sys.executable, "-c", SABOTEUR) == [0, 3, 3]
+    with ThreadPoolExecutor() as threads:
+        calm = threads.submit(train, 2, "calm")
+        assert train(2, "rough", "--no-python", sys.executable, "-c", SABOTEUR) == [0, 3, 3]
+    assert calm.result() == [0]
     expected = weights(tmp_path / "calm" / "9")
     torch.testing.assert_close(weights(tmp_path / "rough" / "9"), expected, atol=0, rtol=0)
 

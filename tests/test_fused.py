@@ -86,7 +86,7 @@ def test_matmul_reduce_scatter_on_every_dimension(on, kind, route, size):
 def largest_allocation(action):
     with torch.profiler.profile(profile_memory=True) as profile:
         action()
-    return max(event.cpu_memory_usage for event in profile.events())
+    return max(event.nbytes() for event in profile.profiler.kineto_results.events())
 
 
 def never_gathers():

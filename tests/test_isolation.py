@@ -213,6 +213,9 @@ def test_an_outsider_gets_no_segment_and_plants_none(target, user):
 
 
 def churn(backend, count):
+    """The engine needs only a group's store, so "fake" groups save waiting for gloo's sockets."""
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
     def usage():
         gc.collect()
         segments = Path("/proc/self/maps").read_text().count("memfd:all_reduce_hbm")
@@ -235,7 +238,7 @@ def join_over_tcp(port):
     dist.init_process_group("gloo", store=store, rank=my_rank(), world_size=2)
 
 
-@pytest.mark.parametrize(("backend", "count"), [("gloo", 1000), ("shm", 100)])
+@pytest.mark.parametrize(("backend", "count"), [("fake", 1000), ("gloo", 50), ("shm", 100)])
 def test_making_and_destroying_groups_leaks_nothing(backend, count):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
     with Ranks(2, None) as ranks:

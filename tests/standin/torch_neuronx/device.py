@@ -14,7 +14,6 @@ aten = torch.ops.aten
 class Runtime(_DummyBackendModule):
     started = False
     dispatching = False  # While set, CPU tensors stand for neuron ones.
-    synchronisations = 0
 
     def is_available(self):
         self.started = True
@@ -25,7 +24,7 @@ class Runtime(_DummyBackendModule):
         return 1
 
     def synchronize(self):
-        self.synchronisations += 1
+        pass
 
     def set_device(self, index):
         pass

@@ -7,28 +7,35 @@ serves. Sends and receives are not overridden, and go straight to gloo.
 # torch's stubs describe the pybind overloads, which a Python subclass cannot mirror.
 # mypy: disable-error-code="override, assignment, call-arg"
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup, ReduceOp
+from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves
 
-from ..calls import Call, can_reduce
+from ..calls import Call
 from ..communicator import Communicator
 from ..groups import Members
 from ..registry import refuse_forked_child, release_destroyed
 from ..replay import replay
 from . import transfers
+from .arguments import (
+    check_dense,
+    check_fit,
+    check_list,
+    counts_of,
+    listed,
+    op_of,
+    options_of,
+    reducible,
+)
 from .work import Finished, Queued, watch_at_exit
 
 _CPU = torch.device("cpu")
-_SUM = ReduceOp.SUM
-_OPS = {ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
 _DONE = Finished([])  # For a replayed call with async_op=False, whose caller only waits.
 _COLLECTIVE_OF = {
     "allreduce": "all_reduce",
@@ -74,29 +81,29 @@ class ShmProcessGroup(ProcessGroup):
 
     def allreduce(self, tensors: Any, opts: Any = None, *, op: Any = None) -> Any:
         if type(opts) is not dist.AllreduceOptions or type(tensors) is not list:
-            opts = _options(dist.AllreduceOptions, reduceOp=op if opts is None else opts)
-            return self.allreduce(_listed(tensors), opts)
+            opts = options_of(dist.AllreduceOptions, reduceOp=op if opts is None else opts)
+            return self.allreduce(listed(tensors), opts)
         if len(tensors) != 1:
             return self._by_gloo("allreduce", opts, tensors, tensors)
-        x, op = tensors[0], _op_of(opts)
+        x, op = tensors[0], op_of(opts)
         options = self, "all_reduce", op
         if not opts.asyncOp and replay(options, x, x) is not None:
             return _DONE
-        if op is None or not _reducible(op, tensors):
+        if op is None or not reducible(op, tensors):
             return self._by_gloo("allreduce", opts, tensors, tensors)
         return self._transfer(Call("all_reduce", op), tensors, tensors, opts, options)
 
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Any:
         opts = opts or dist.AllreduceCoalescedOptions()
-        op = _op_of(opts)
-        if op is None or not _reducible(op, tensors):
+        op = op_of(opts)
+        if op is None or not reducible(op, tensors):
             return self._by_gloo("allreduce_coalesced", opts, tensors, tensors)
         return self._transfer(Call("all_reduce", op), tensors, tensors, opts)
 
     def broadcast(self, tensors: Any, opts: Any = None, *, root: Any = None) -> Any:
         if type(opts) is not dist.BroadcastOptions or type(tensors) is not list:
-            opts = _options(dist.BroadcastOptions, rootRank=root if opts is None else opts)
-            return self.broadcast(_listed(tensors), opts)
+            opts = options_of(dist.BroadcastOptions, rootRank=root if opts is None else opts)
+            return self.broadcast(listed(tensors), opts)
         if len(tensors) != 1:
             return self._by_gloo("broadcast", opts, tensors, tensors)
         root = opts.rootRank
@@ -117,7 +124,7 @@ class ShmProcessGroup(ProcessGroup):
         self, outs: list[Tensor], xs: list[Tensor], opts: Any = None, options: Any = None
     ) -> Any:
         for x, out in zip(xs, outs, strict=True):
-            _check_fit("all_gather", x, [out], self._size * x.numel())
+            check_fit("all_gather", x, [out], self._size * x.numel())
         return self._transfer(Call("all_gather"), xs, outs, opts, options)
 
     def allgather(self, outs: Any, xs: Any, opts: Any = None) -> Any:
@@ -132,7 +139,7 @@ class ShmProcessGroup(ProcessGroup):
 
     def reduce_scatter_single(self, out: Tensor, x: Tensor, opts: Any = None) -> Any:
         opts = opts or dist.ReduceScatterOptions()
-        options = self, "reduce_scatter", _op_of(opts)
+        options = self, "reduce_scatter", op_of(opts)
         if not opts.asyncOp and replay(options, x, out) is not None:
             return _DONE
         return self.reduce_scatter_single_coalesced([out], [x], opts, options)
@@ -142,32 +149,32 @@ class ShmProcessGroup(ProcessGroup):
     ) -> Any:
         opts = opts or dist.ReduceScatterOptions()
         for x, out in zip(xs, outs, strict=True):
-            _check_fit("reduce_scatter", out, [x], self._size * out.numel())
-        op = _op_of(opts)
-        if op is None or not _reducible(op, xs):
+            check_fit("reduce_scatter", out, [x], self._size * out.numel())
+        op = op_of(opts)
+        if op is None or not reducible(op, xs):
             return self._by_gloo("reduce_scatter_tensor_coalesced", opts, outs, outs, xs)
         return self._transfer(Call("reduce_scatter", op), xs, outs, opts, options)
 
     def reduce_scatter(self, outs: Any, xs: Any, opts: Any = None) -> Any:
         if isinstance(outs, Tensor):
             outs, xs = [outs], [xs]
-        opts = _options(dist.ReduceScatterOptions, reduceOp=opts)
-        op = _op_of(opts)
-        if len(outs) != 1 or op is None or not _reducible(op, outs):
+        opts = options_of(dist.ReduceScatterOptions, reduceOp=opts)
+        op = op_of(opts)
+        if len(outs) != 1 or op is None or not reducible(op, outs):
             return self._by_gloo("reduce_scatter", opts, outs, outs, xs)
-        self._check_list("reduce_scatter", outs[0], xs[0], outs[0].numel())
+        check_list(self._size, "reduce_scatter", outs[0], xs[0], outs[0].numel())
         return self._start(opts, outs, transfers.scatter_from_list, op, xs[0], outs[0])
 
     def all_to_all_single(
         self, out: Tensor, x: Tensor, out_splits: list[int], splits: list[int], opts: Any = None
     ) -> Any:
-        _check_fit("all_to_all", x, [out], None)
-        counts = self._counts(x, splits), self._counts(out, out_splits)
+        check_fit("all_to_all", x, [out], None)
+        counts = counts_of(self._size, x, splits), counts_of(self._size, out, out_splits)
         return self._start(opts, [out], transfers.exchange, x, out, *counts)
 
     def alltoall(self, outs: list[Tensor], xs: list[Tensor], opts: Any = None) -> Any:
         for tensors in (xs, outs):
-            self._check_list("all_to_all", xs[0], tensors, None)
+            check_list(self._size, "all_to_all", xs[0], tensors, None)
         return self._start(opts, outs, transfers.exchange_lists, xs, outs)
 
     def barrier(self, opts: Any = None) -> Any:
@@ -218,12 +225,12 @@ class ShmProcessGroup(ProcessGroup):
     def _transfer(
         self, call: Call, xs: list[Tensor], outs: list[Tensor], opts: Any, options: Any = None
     ) -> Any:
-        _check_dense(call.collective, [*xs, *outs])
+        check_dense(call.collective, [*xs, *outs])
         return self._start(opts, outs, transfers.transfer, call, xs, outs, options)
 
     def _gather_to_lists(self, lists: list[list[Tensor]], xs: list[Tensor], opts: Any) -> Any:
         for x, outs in zip(xs, lists, strict=True):
-            self._check_list("all_gather", x, outs, x.numel())
+            check_list(self._size, "all_gather", x, outs, x.numel())
         result = [out for outs in lists for out in outs]
         return self._start(opts, result, transfers.gather_to_lists, xs, lists)
 
@@ -244,61 +251,6 @@ class ShmProcessGroup(ProcessGroup):
         """Not announced: on gloo, some ranks of these may finish before others have called."""
         return self._start(rest[-1], outs, transfers.by_gloo, method, outs, outs, *rest)
 
-    def _check_list(self, name: str, like: Tensor, tensors: list[Tensor], numel: Any) -> None:
-        if len(tensors) != self._size:
-            raise ValueError(f"{name}: the list has {len(tensors)} tensors for {self._size} ranks")
-        _check_fit(name, like, tensors, numel)
-
-    def _counts(self, x: Tensor, splits: Sequence[int]) -> list[int]:
-        """Elements for each rank, from rows for each rank."""
-        rows = x.shape[0] if x.ndim else 1
-        splits = list(splits) or [rows // self._size] * self._size
-        if len(splits) != self._size or sum(splits) != rows or min(splits) < 0:
-            raise ValueError(
-                f"all_to_all: {splits} does not split {rows} rows over {self._size} ranks"
-            )
-        return [split * math.prod(x.shape[1:]) for split in splits]
-
 
 def _copied(value: Any) -> Any:
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
-
-
-def _op_of(opts: Any) -> str | None:
-    op = opts.reduceOp
-    return "sum" if op == _SUM else _OPS.get(op.op)  # The look-up takes three times as long.
-
-
-def _listed(tensors: Any) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
-
-
-def _options(kind: Any, **shorthand: Any) -> Any:
-    """ProcessGroup's methods also take an op or a root in place of their options."""
-    ((name, value),) = shorthand.items()
-    if isinstance(value, kind):
-        return value
-    options = kind()
-    if value is not None:
-        setattr(options, name, value)
-    return options
-
-
-def _reducible(op: str, tensors: list[Tensor]) -> bool:
-    return all(x.layout == torch.strided and can_reduce(x.dtype, op) for x in tensors)
-
-
-def _check_dense(name: str, tensors: list[Tensor]) -> None:
-    for x in tensors:
-        if not x.is_cpu or x.layout != torch.strided or x.is_quantized:
-            raise TypeError(
-                f'{name}: the "shm" backend takes dense CPU tensors, not {x.layout} on {x.device}'
-            )
-
-
-def _check_fit(name: str, like: Tensor, tensors: list[Tensor], numel: int | None) -> None:
-    _check_dense(name, [like, *tensors])
-    for x in tensors:
-        if x.dtype != like.dtype or numel not in (None, x.numel()):
-            wanted = like.dtype if numel is None else f"{numel} x {like.dtype}"
-            raise ValueError(f"{name}: expected a tensor of {wanted}, not {x.numel()} x {x.dtype}")

@@ -21,7 +21,7 @@ from ..tensors import plain
 MIN_ROWS = 256  # Each piece reads all the weights again, which fewer rows do not pay for.
 MIN_COLUMNS = 1024  # Each piece reads all the activations again.
 MIN_PRODUCT_BYTES = 2 << 20
-MIN_SHARD_BYTES = 1 << 20
+MIN_SHARD_BYTES = 1 << 20  # From here, the memory saved is worth splitting a contraction.
 DIST_PIECES = 4
 
 
