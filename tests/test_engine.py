@@ -6,6 +6,7 @@ import threading
 import time
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -90,12 +91,12 @@ def segment_bytes():
 def beyond_32_bits():
     period = 1 << 20
     patterns = [data(peer, (period + 1,), torch.uint8) for peer in range(2)]
-    x = patterns[dist.get_rank()].repeat(4097)
+    x = torch.from_numpy(numpy.tile(patterns[dist.get_rank()].numpy(), 4097))  # On huge pages.
     assert x.numel() > 2**32
     with taking("shm"):
         ar.all_reduce(x, out=x)
     expected = reduced(patterns)
-    assert all(torch.equal(row, expected) for row in x.view(4097, -1))
+    assert all(numpy.array_equal(row, expected.numpy()) for row in x.view(4097, -1).numpy())
     return segment_bytes()
 
 

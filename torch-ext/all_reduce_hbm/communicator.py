@@ -118,10 +118,10 @@ class Communicator:
         if self._agreement and self._agreement.shm:
             self._agreement.shm.engine.abandon()
 
-    def gloo(self) -> ProcessGroup:
-        """The group's private gloo. The first use waits for all members."""
+    def gloo(self, store: dist.Store | None = None) -> ProcessGroup:
+        """The group's private gloo. The first use waits for all members, on `store` if given."""
         if self._gloo is None:
-            self._gloo = self._connect("all", self.members.rank, self.members.size)
+            self._gloo = self._connect("all", self.members.rank, self.members.size, store)
         return self._gloo
 
     def process_group(self, device: torch.device) -> ProcessGroup:
@@ -157,13 +157,14 @@ class Communicator:
             self._staged = StagedRoute(self.members, agreement.hosts, inside, between)
         return self._staged
 
-    def _connect(self, purpose: str, rank: int, size: int) -> ProcessGroup:
+    def _connect(self, purpose: str, rank: int, size: int, store: Any = None) -> ProcessGroup:
         if size == 1:
             return private_gloo(dist.HashStore(), rank, size, self.timeout)
-        prefix, store = f"all_reduce_hbm/{self.agreement.digest}/{purpose}", self._store
-        with contextlib.suppress(RuntimeError):  # Not every store can.
-            # gloo blocks its client, which other threads' groups may need.
-            store = store.clone()  # type: ignore[attr-defined]
+        prefix = f"all_reduce_hbm/{self.agreement.digest}/{purpose}"
+        if store is None:
+            store = self._store
+            with contextlib.suppress(RuntimeError):  # Not every store can.
+                store = store.clone()  # gloo blocks its client, which other threads may need.
         return private_gloo(dist.PrefixStore(prefix, store), rank, size, self.timeout)
 
     def _agree(self) -> Agreement:

@@ -59,7 +59,7 @@ class ShmProcessGroup(ProcessGroup):
             self._store,
             options.timeout.total_seconds(),
         )
-        gloo = self.communicator.gloo()._get_backend(_CPU)
+        gloo = self.communicator.gloo(self._store)._get_backend(_CPU)
         watch_at_exit(self.communicator)
         self._set_default_backend(ProcessGroup.BackendType.GLOO)
         self._register_backend(_CPU, ProcessGroup.BackendType.GLOO, gloo)
