@@ -10,8 +10,6 @@ from ..calls import Call
 
 
 class Route(Protocol):
-    name: str
-
     def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
         """Return the result, contiguous: in `out` if that suits the route, else in a new tensor.
 

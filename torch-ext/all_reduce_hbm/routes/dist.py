@@ -39,8 +39,6 @@ def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> Pro
 
 
 class DistRoute(StackedRoute):
-    name = "dist"
-
     def __init__(self, group: ProcessGroup) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
 

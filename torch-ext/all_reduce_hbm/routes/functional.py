@@ -10,8 +10,6 @@ _ops = torch.ops._c10d_functional
 
 
 class FunctionalRoute(StackedRoute):
-    name = "dist"
-
     def __init__(self, size: int, group_name: str) -> None:
         self.size, self.group_name = size, group_name
 

@@ -6,7 +6,5 @@ from ..calls import Call
 
 
 class LocalRoute:
-    name = "local"
-
     def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
         return x.clone() if out is None else out.copy_(x)

@@ -94,8 +94,6 @@ def launcher(collective: str) -> tuple[Any, Any]:
 
 
 class NkiRoute(StackedRoute):
-    name = "nki"
-
     def __init__(self, size: int, lnc: int) -> None:
         self.size, self.lnc = size, lnc
 

@@ -19,8 +19,6 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
 
 
 class StagedRoute(StackedRoute):
-    name = "staged"
-
     def __init__(
         self,
         members: Members,

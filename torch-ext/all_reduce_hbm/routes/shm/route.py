@@ -20,8 +20,6 @@ if TYPE_CHECKING:
 
 
 class ShmRoute:
-    name = "shm"
-
     def __init__(
         self,
         engine: "Engine",
@@ -80,7 +78,7 @@ class ShmRoute:
         return normed, hidden
 
     def exchange(self, x: Tensor, out: Tensor, sends: list[int], receives: list[int]) -> None:
-        plan = plans.announcement(Call("all_to_all with splits"), (), x.dtype, self.name)
+        plan = plans.announcement(Call("all_to_all with splits"), (), x.dtype, "shm")
         width = x.element_size()
         spans = b"".join(
             struct.pack("=QQ", (end - count) * width, count * width)
