@@ -121,6 +121,7 @@ def test_coalesced_and_functional_forms(on):
     on("backend", 3, coalesced_and_functional)
 
 
+@taking("shm")
 def aliased():
     rank, size, xs = inputs((300_000,))
     for _ in range(2):

@@ -89,14 +89,17 @@ def largest_allocation(action):
     return max(event.nbytes() for event in profile.profiler.kineto_results.events())
 
 
-def never_gathers():
+def never_gathers(route):
     a, b = data(dist.get_rank(), (128, 2048)), data(0, (3 * 2048, 8))
-    return largest_allocation(lambda: ar.all_gather_matmul(a, [b], gather_dim=1, return_a=False))
+    with taking(route):
+        return largest_allocation(
+            lambda: ar.all_gather_matmul(a, [b], gather_dim=1, return_a=False)
+        )
 
 
 def test_the_contraction_is_never_gathered(on):
-    assert on("shm", 3, never_gathers) == [128 * 8 * 4] * 3
-    assert on("dist", 3, never_gathers) == [128 * 2048 * 4] * 3
+    assert on("shm", 3, never_gathers, "shm") == [128 * 8 * 4] * 3
+    assert on("dist", 3, never_gathers, "dist") == [128 * 2048 * 4] * 3
 
 
 def matmul_gradients(route):

@@ -97,6 +97,7 @@ def test_first_and_second_derivatives_of_a_parallel_mlp(on, route, autocast):
     on(route, 2, mlp, route, autocast)
 
 
+@taking("shm")
 def after_replays():
     """A call that was replayed without grad must not cut the graph with it."""
     x = data(dist.get_rank(), (4, 2)).requires_grad_()
