@@ -1,6 +1,8 @@
 // The loops behind a Kernels table. simd_formats.h says how an instruction set uses this file.
 #pragma once
 
+#include <algorithm>
+
 #include "simd_formats.h"
 
 namespace arh {
@@ -16,9 +18,12 @@ ARH_INLINE Format load_some(const char* from, size_t bytes) {
   return Format::load(padded);
 }
 
-template <bool whole>
-ARH_INLINE void store_some(char* to, const char* packed, size_t bytes) {
-  std::memcpy(to, packed, whole ? kBytes : bytes);
+template <bool whole, class Format>
+ARH_INLINE void store_some(char* to, const Format& values, size_t bytes) {
+  if constexpr (whole) return values.store(to);
+  char padded[kBytes];
+  values.store(padded);
+  std::memcpy(to, padded, bytes);
 }
 
 // Of two equal values, such as 0.0 and -0.0, max and min keep the earlier. A NaN always wins.
@@ -32,36 +37,48 @@ ARH_INLINE V combine(V kept, V next) {
     return kept + next;
 }
 
-template <class Format, Op op, bool whole>
-ARH_INLINE void reduce_vector(const char* const* sources, size_t count, char* out, char* echo,
-                              size_t at, size_t bytes) {
-  Format total = load_some<Format, whole>(sources[0] + at, bytes);
-  for (size_t source = 1; source < count; ++source) {
-    const Format next = load_some<Format, whole>(sources[source] + at, bytes);
-    for (size_t p = 0; p < Format::parts; ++p)
-      total.part[p] = combine<op>(total.part[p], next.part[p]);
+// Reduces `vectors` neighbouring vectors of `bytes` each, with all loads before all stores. A load
+// stalls behind a recent store to the same offset in another page. Slots start on a page and
+// malloc's large blocks one line into it, so one vector at a time would stall at every line.
+template <class Format, Op op, size_t vectors, bool whole>
+ARH_INLINE void reduce_vectors(const char* const* sources, size_t count, char* out, char* echo,
+                               size_t at, size_t bytes) {
+  Format totals[vectors];
+#pragma GCC unroll 4
+  for (size_t v = 0; v < vectors; ++v)
+    totals[v] = load_some<Format, whole>(sources[0] + at + v * kBytes, bytes);
+  for (size_t source = 1; source < count; ++source)
+#pragma GCC unroll 4
+    for (size_t v = 0; v < vectors; ++v) {
+      const Format next = load_some<Format, whole>(sources[source] + at + v * kBytes, bytes);
+      for (size_t p = 0; p < Format::parts; ++p)
+        totals[v].part[p] = combine<op>(totals[v].part[p], next.part[p]);
+    }
+#pragma GCC unroll 4
+  for (size_t v = 0; v < vectors; ++v) {
+    if constexpr (op == Op::avg)
+      for (auto& part : totals[v].part) part /= static_cast<typename Format::Scalar>(count);
+    store_some<whole>(out + at + v * kBytes, totals[v], bytes);
+    if (echo) store_some<whole>(echo + at + v * kBytes, totals[v], bytes);
   }
-  if constexpr (op == Op::avg)
-    for (auto& part : total.part) part /= static_cast<typename Format::Scalar>(count);
-  char packed[kBytes];
-  total.store(packed);
-  store_some<whole>(out + at, packed, bytes);
-  if (echo) store_some<whole>(echo + at, packed, bytes);
 }
 
 template <class Format, Op op>
 ARH_TARGET void reduce_range(const Reduction& job, size_t at, size_t end) {
+  constexpr size_t batch = op == Op::sum || op == Op::avg ? 4 : 1;  // Batches are slow to compile.
   char* const out = job.out;
   char* const echo = job.echo;
   const size_t count = job.source_count;
   if (count == 2) {  // Lets the compiler keep both pointers in registers.
     const char* const pair[] = {job.sources[0], job.sources[1]};
-    for (; at + kBytes <= end; at += kBytes)
-      reduce_vector<Format, op, true>(pair, 2, out, echo, at, kBytes);
+    for (; at + batch * kBytes <= end; at += batch * kBytes)
+      reduce_vectors<Format, op, batch, true>(pair, 2, out, echo, at, kBytes);
   }
-  for (; at + kBytes <= end; at += kBytes)
-    reduce_vector<Format, op, true>(job.sources, count, out, echo, at, kBytes);
-  if (at < end) reduce_vector<Format, op, false>(job.sources, count, out, echo, at, end - at);
+  for (; at + batch * kBytes <= end; at += batch * kBytes)
+    reduce_vectors<Format, op, batch, true>(job.sources, count, out, echo, at, kBytes);
+  for (; at < end; at += kBytes)
+    reduce_vectors<Format, op, 1, false>(job.sources, count, out, echo, at,
+                                         std::min(kBytes, end - at));
 }
 
 template <class Format>
@@ -117,10 +134,8 @@ ARH_INLINE void add_and_square(char* hidden, const char* residual, size_t at, si
   if (residual) {
     const Format added = load_some<Format, whole>(residual + at, bytes);
     for (size_t p = 0; p < Format::parts; ++p) values.part[p] += added.part[p];
-    char packed[kBytes];
-    values.store(packed);
-    store_some<whole>(hidden + at, packed, bytes);
-    values = Format::load(packed);
+    store_some<whole>(hidden + at, values, bytes);
+    values = load_some<Format, whole>(hidden + at, bytes);
   }
   for (size_t p = 0; p < Format::parts; ++p) squares.part[p] += values.part[p] * values.part[p];
 }
@@ -147,9 +162,7 @@ ARH_INLINE void scale_vector(const char* hidden, const char* weight, char* norme
   const Format weights = load_weights<Format, wide, whole>(weight, at, bytes);
   for (size_t p = 0; p < Format::parts; ++p)
     values.part[p] = values.part[p] * scale * weights.part[p];
-  char packed[kBytes];
-  values.store(packed);
-  store_some<whole>(normed + at, packed, bytes);
+  store_some<whole>(normed + at, values, bytes);
 }
 
 template <class Format, bool wide>

@@ -46,6 +46,19 @@ def every_bit_pattern():
     return results
 
 
+def every_tail():
+    """Each length up to two batches of the widest vectors, with the bytes after it untouched."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    for dtype in (torch.bfloat16, torch.float16, torch.int8):
+        xs = [data(peer, (520 // dtype.itemsize,), dtype) for peer in range(size)]
+        expected = reduced(xs)
+        with taking("shm"):
+            for count in range(len(expected)):
+                x = xs[rank].clone()
+                ar.all_reduce(x[:count], out=x[:count])
+                assert torch.equal(x, torch.cat([expected[:count], xs[rank][count:]])), count
+
+
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("isa", [*ISAS, "portable"])
 def test_each_instruction_set_gives_the_promised_bits(on, isa, size):
@@ -54,6 +67,7 @@ def test_each_instruction_set_gives_the_promised_bits(on, isa, size):
     assert native.isas(isa)[0] == isa
     with Ranks(size, env={"ALL_REDUCE_HBM_ISA": isa}, setup=tiny_slots) as ranks:
         results = ranks.run(every_bit_pattern)
+        ranks.run(every_tail)
     assert results == [on("shm", size, every_bit_pattern)[0]] * size
 
 
