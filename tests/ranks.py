@@ -21,7 +21,8 @@ STAND_IN = ROOT / "tests" / "standin"
 DEADLINE = 240
 DIED = "the rank died"
 
-# Ranks are forked from a server that has imported these once.
+# Ranks are forked from a server that has imported these once. Nothing here may import
+# huggingface_hub, which would read its variables before a test has set them.
 multiprocessing.get_context("forkserver").set_forkserver_preload(
     ["torch", "torch._dynamo", "pytest"]
 )

@@ -241,7 +241,7 @@ def join_over_tcp(port):
 @pytest.mark.parametrize(("backend", "count"), [("fake", 1000), ("gloo", 50), ("shm", 100)])
 def test_making_and_destroying_groups_leaks_nothing(backend, count):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
-    with Ranks(2, None) as ranks:
+    with Ranks(2, None, setup=tiny_slots if count > 100 else None) as ranks:
         ranks.run(join_over_tcp, server.port)
         ranks.run(churn, backend, count)
 

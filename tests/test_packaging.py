@@ -52,6 +52,17 @@ def installed_and_run(folder, requirement, env):
     return command(python, "-c", PROGRAM, cwd=folder)
 
 
+def compiler_for(form, folder):
+    """The wheel gets the real build. Optimising is most of its time, so the others go without."""
+    if form == "wheel":
+        return {}
+    script = folder / "compiler"
+    if form != "no compiler":
+        script.write_text('#!/bin/sh\nexec g++ "$@" -O0\n')
+        script.chmod(0o755)
+    return {"CC": script, "CXX": script}
+
+
 def install(form, source, folder):
     requirement = f"git+file://{source}"
     if form in ("wheel", "sdist"):
@@ -61,8 +72,7 @@ def install(form, source, folder):
     if form == "wheel":
         assert "cp310-abi3" in requirement.name
         assert "all_reduce_hbm/py.typed" in zipfile.ZipFile(requirement).namelist()
-    env = {"CC": "/none", "CXX": "/none"} if form == "no compiler" else {}
-    return installed_and_run(folder, requirement, env)
+    return installed_and_run(folder, requirement, compiler_for(form, folder))
 
 
 @pytest.fixture(scope="module")
