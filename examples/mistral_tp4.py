@@ -41,16 +41,23 @@ Step = Callable[[Tensor], Tensor]
 def decoder_layer(x: Tensor, weights: dict[str, Tensor], enter: Step, reduce: Step) -> Tensor:
     h = enter(F.rms_norm(x, [HIDDEN], eps=1e-5))
     q, k, v = (
-        F.linear(h, weights[name]).unflatten(-1, (-1, HEAD)).transpose(1, 2)
+        linear(h, weights[name]).unflatten(-1, (-1, HEAD)).transpose(1, 2)
         for name in ("q_proj", "k_proj", "v_proj")
     )
     k, v = (heads.repeat_interleave(HEADS // KV_HEADS, 1) for heads in (rotate(k), v))
     h = F.scaled_dot_product_attention(rotate(q), k, v, is_causal=True).transpose(1, 2).flatten(2)
-    x = x + reduce(F.linear(h, weights["o_proj"]))
+    x = x + reduce(linear(h, weights["o_proj"]))
 
     h = enter(F.rms_norm(x, [HIDDEN], eps=1e-5))
-    h = F.silu(F.linear(h, weights["gate_proj"])) * F.linear(h, weights["up_proj"])
-    return x + reduce(F.linear(h, weights["down_proj"]))
+    h = F.silu(linear(h, weights["gate_proj"])) * linear(h, weights["up_proj"])
+    return x + reduce(linear(h, weights["down_proj"]))
+
+
+def linear(x: Tensor, weight: Tensor) -> Tensor:
+    """On a CPU without AVX-512, torch's backward pass in bf16 would take minutes."""
+    if x.is_cpu and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return F.linear(x.float(), weight.float()).to(x.dtype)
+    return F.linear(x, weight)
 
 
 def rotate(x: Tensor) -> Tensor:
@@ -112,7 +119,7 @@ def microseconds(run: Callable[[], object], device: torch.device, calls: int) ->
 
 def compare(ar: Any, tokens: int, device: torch.device, ranks: list[int], plain: Any) -> str:
     y = torch.zeros(1, tokens, HIDDEN, dtype=torch.bfloat16).to(device)
-    calls = max(1, min(20, 1024 // tokens))
+    calls = max(1, min(20, 8192 // tokens))
     ours = microseconds(lambda: ar.all_reduce(y, ranks), device, calls)
     theirs = microseconds(lambda: dist.all_reduce(y, group=plain), device, calls)
     route, payload = ar.explain(y, ranks).route, f"{y.nbytes >> 10} KiB"
