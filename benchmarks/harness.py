@@ -1,8 +1,10 @@
 """What the benchmarks share: starting their ranks, and printing a result beside its target."""
 
+import atexit
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 
 import torch.distributed as dist
@@ -17,6 +19,7 @@ def join(count: int = 2) -> dist.ProcessGroup:
         print(f"# {count} ranks, {machine.summary()}", flush=True)
         command = [*ranks.torchrun(count), *sys.argv]
         sys.exit(subprocess.call(command, env={**os.environ, "OMP_NUM_THREADS": "1"}))
+    atexit.register(time.sleep, 0.2)  # gloo aborts if its threads free a tensor as Python ends.
     ranks.pin()
     ranks.join()
     return dist.new_group(backend="gloo")
