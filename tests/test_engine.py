@@ -77,8 +77,8 @@ def sizes_round_thresholds():
         64,
         (16 << 10) // (size - 1),
         (64 << 10) // (size - 1),
-        256 << 10,
         512 << 10,
+        (512 << 10) // (size - 1) * size,
         5 << 20,
     ]
     for count in [bytes // 2 + step for bytes in thresholds for step in (-1, 0, 1)]:

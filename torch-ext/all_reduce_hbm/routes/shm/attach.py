@@ -14,7 +14,7 @@ from .route import ShmRoute
 from .segment import Mailbox, Segment, reachable, send
 
 SLOT_BYTES = 3 << 20  # Two for each rank.
-CHUNK_BYTES = 256 << 10  # For each thread. Stays in L2 beside the input and the output.
+CHUNK_BYTES = 512 << 10  # For each thread. Fewer steps, against staying in the caches.
 CELL_BYTES = 32 << 10  # The least worth a step, for each peer.
 # What a rank may read from all its peers together to save a step: normally, and when ranks
 # outnumber cores, so that a step costs context switches.
