@@ -8,6 +8,8 @@
 namespace arh {
 namespace {
 
+constexpr size_t kStreamedBytes = 8 << 10;
+
 // The part of [0, total) that starts at `offset` and is at most `most` long. It may be empty.
 Span part_of(size_t total, size_t offset, size_t most) {
   offset = std::min(offset, total);
@@ -45,6 +47,15 @@ void Collectives::copy(char* to, const char* from, size_t bytes) const {
 void Collectives::send(char* to, const char* from, size_t bytes) {
   traffic.written += bytes;
   copy(to, from, bytes);
+}
+
+// For a slot that only peers read. Taking its lines back from a core with another L3 cache is
+// several times slower than going through memory.
+void Collectives::send_one_way(char* to, const char* from, size_t bytes) {
+  if (bytes < kStreamedBytes) return send(to, from, bytes);
+  traffic.written += bytes;
+  workers.run(bytes, 1,
+              [&](size_t begin, size_t end) { stream(to + begin, from + begin, end - begin); });
 }
 
 void Collectives::receive(char* to, const char* from, size_t bytes) {
@@ -240,7 +251,7 @@ bool Collectives::all_to_all_uneven(const char* in, char* out, const Span* sends
 bool Collectives::broadcast(const char* in, char* out, size_t bytes, size_t root) {
   const bool sending = channel_.rank() == root;
   return for_each_chunk(bytes, tuning_.chunk_bytes, [&](Span chunk) {
-    if (sending) send(channel_.outbox(), in + chunk.offset, chunk.bytes);
+    if (sending) send_one_way(channel_.outbox(), in + chunk.offset, chunk.bytes);
     if (!channel_.exchange()) return false;
     if (sending)
       copy(out + chunk.offset, in + chunk.offset, chunk.bytes);

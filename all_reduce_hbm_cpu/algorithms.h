@@ -73,6 +73,7 @@ class Collectives {
   size_t cell_bytes() const;
   void copy(char* to, const char* from, size_t bytes) const;
   void send(char* to, const char* from, size_t bytes);
+  void send_one_way(char* to, const char* from, size_t bytes);
   void receive(char* to, const char* from, size_t bytes);
   template <class Move>
   void for_each_run(Block block, size_t owner, Span part, const Move& move) const;

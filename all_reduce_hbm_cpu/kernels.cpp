@@ -1,5 +1,11 @@
-// What depends on the CPU at run time: the choice of kernels, and the floating-point mode.
+// What depends on the CPU: the choice of kernels, streaming stores and the floating-point mode.
 #include "kernels.h"
+
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
 
 namespace arh {
 namespace {
@@ -37,6 +43,19 @@ const Kernels* supported_kernels(size_t index) {
 #endif
   found[count++] = &kPortable;
   return index < count ? found[index] : nullptr;
+}
+
+void stream(char* to, const char* from, size_t bytes) {
+  size_t at = 0;
+#if defined(__x86_64__)
+  const size_t lines = reinterpret_cast<uintptr_t>(to) % 64 == 0 ? bytes / 64 : 0;
+#pragma GCC unroll 4
+  for (; at < lines * 64; at += sizeof(__m128i))
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from + at)));
+  _mm_sfence();
+#endif
+  std::memcpy(to + at, from + at, bytes - at);
 }
 
 DefaultFloatMode::DefaultFloatMode() : saved_(read_mode()) {

@@ -58,6 +58,10 @@ extern const Kernels kPortable, kAvx2, kAvx512, kNeon;
 // The tables this CPU can run, best first. Returns null past the last one.
 const Kernels* supported_kernels(size_t index);
 
+// memcpy that, on x86, writes past the caches. It ends with a fence, without which a later release
+// store would not order such writes.
+void stream(char* to, const char* from, size_t bytes);
+
 // While alive, makes this thread round to nearest and keep denormals. Without it a rank that
 // called torch.set_flush_denormal(True) would compute other bits than its peers.
 class DefaultFloatMode {

@@ -7,7 +7,8 @@
 //
 // Memory order:
 //  1. Data. post() stores the counter with release and wait() loads it with acquire, so what a
-//     rank wrote to its slot, and its fingerprint, is visible to whoever sees the post.
+//     rank wrote to its slot, and its fingerprint, is visible to whoever sees the post. Streaming
+//     stores are outside that rule, so stream() fences them itself.
 //  2. Reuse. The same pair covers the other direction. A rank's reads of step s come before its
 //     post of s + 1. A slot of step s is rewritten for s + 2, so after its writer has waited for
 //     s + 1, and so after every read. No rank gets more than one step ahead of another.

@@ -15,8 +15,8 @@ from support import taking
 
 GROUPS = [[0, 1, 2, 3], [0, 1], [2, 3], [1, 2], [0, 2, 3], [0, 1, 3]]
 DTYPES = [*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64]
-# In bytes: a cache line, one shot for each group size, a cell, a chunk, and a chunk of two_shot.
-SMALL = [0, 64, 256, 4096, 16 << 10]
+# In bytes: a cache line, streaming, one shot for each group size, a cell, and the chunks.
+SMALL = [0, 64, 256, 4096, 8 << 10, 16 << 10]
 LARGE = [(64 << 10) // 3, 32 << 10, 64 << 10, (512 << 10) // 3, 128 << 10, 512 << 10, 1 << 20]
 STOCK_BYTES = 5 << 20
 

@@ -75,6 +75,7 @@ def sizes_round_thresholds():
     rank, size = dist.get_rank(), dist.get_world_size()
     thresholds = [
         64,
+        8 << 10,
         (16 << 10) // (size - 1),
         (64 << 10) // (size - 1),
         512 << 10,
@@ -86,6 +87,7 @@ def sizes_round_thresholds():
         with taking("shm"):
             assert_same(ar.all_reduce(xs[rank]), reduced(xs))
             assert_same(ar.all_gather(xs[rank]), torch.cat(xs))
+            assert_same(ar.broadcast(xs[rank][1:], count % size), xs[count % size][1:])
     odd = torch.frombuffer(bytearray(4001), dtype=torch.float32, offset=1).fill_(rank + 1)
     assert odd.data_ptr() % 4
     assert (ar.all_reduce(odd, out=odd) == size * (size + 1) / 2).all()
@@ -154,6 +156,7 @@ def with_threads():
     before = len(os.listdir("/proc/self/task"))
     with taking("shm"):
         results = [getattr(ar, name)(xs[rank]) for name, _ in cases]
+        assert_same(ar.broadcast(xs[rank], 1), xs[1])
     started = len(os.listdir("/proc/self/task")) - before
     for result, (_, expected) in zip(results, cases, strict=True):
         assert_same(result, expected)
