@@ -30,8 +30,8 @@ def compiled(folder, compiler, sources, *flags):
 
 @pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
 def test_threads_as_ranks_under_the_sanitizers(tmp_path, sanitizers):
-    flags = "-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"
-    objects = compiled(tmp_path, "g++", PROTOCOL + KERNELS, *flags)
+    flags = "-O0", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"
+    objects = compiled(tmp_path, "g++", KERNELS + PROTOCOL, *flags)
     command("g++", *flags, "-pthread", *objects, "-o", tmp_path / "main")
     # The sanitizers' memory layout does not survive the address randomisation of new kernels.
     assert command("setarch", "-R", tmp_path / "main").stdout == "ok\n"
