@@ -18,7 +18,7 @@ DTYPES = [*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64]
 # In bytes: a cache line, streaming, one shot for each group size, a cell, and the chunks.
 SMALL = [0, 64, 256, 4096, 8 << 10, 16 << 10]
 LARGE = [(64 << 10) // 3, 32 << 10, 64 << 10, (512 << 10) // 3, 128 << 10, 512 << 10, 1 << 20]
-STOCK_BYTES = 5 << 20
+STOCK_BYTES = 2 * 4 * max(LARGE) + (1 << 20)  # Doubled, for each of 4 ranks, from a random start.
 
 
 @functools.cache
