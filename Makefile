@@ -6,14 +6,18 @@ BUILT := $(VENV)/.built
 CALLS ?= 1000000
 SEED ?= 0
 
-.PHONY: demo test test-neuron lint soak bench hub publish
+.PHONY: demo test test-all test-neuron lint soak bench hub publish
 
 demo: hub
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 examples/mistral_tp4.py
 	$(BIN)/python examples/generate.py
 
 test: $(BUILT)
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not slow"
+
+# The rest of the tests: those that are slow, or need much memory or many processes.
+test-all: $(BUILT)
+	$(BIN)/pytest -m slow
 
 # On Trainium, in the Python environment that has the Neuron packages.
 test-neuron:
