@@ -1,3 +1,4 @@
+import itertools
 from unittest import mock
 
 import pytest
@@ -75,6 +76,33 @@ def constructed():
 
 def test_constructors_and_loading_whole_weights(on):
     on("shm", 3, constructed)
+
+
+def options_of_from_linear():
+    rank = dist.get_rank()
+    for had, wanted in itertools.product([False, True], repeat=2):
+        torch.manual_seed(0)
+        linear, x = nn.Linear(5, 7, had), data(0, (2, 5), torch.float64)
+        expected = x @ linear.weight.double().T + (linear.bias if had and wanted else 0)
+        options = {"bias": wanted, "dtype": torch.float64, "ranks": [0, 1, 2]}
+        column = ar.ColumnParallelLinear.from_linear(linear, gather_output=True, **options)
+        row = ar.RowParallelLinear.from_linear(linear, retile=True, **options)
+        with taking("shm"):
+            assert_close(column(x), expected)
+            assert_close(row(x.tensor_split(3, 1)[rank]), expected)
+        assert row.retile
+        for layer in (column, row):
+            assert [p.requires_grad for p in layer.parameters()] == [True] * (1 + wanted)
+            assert layer.ranks == [0, 1, 2]
+            assert type(layer).from_linear(linear, device="meta").weight.is_meta
+            for unknown in ("in_features", "gather"):
+                with pytest.raises(TypeError, match=unknown):
+                    type(layer).from_linear(linear, **{unknown: 1})
+        assert linear.weight.shape == (7, 5)
+
+
+def test_from_linear_follows_every_option_that_it_takes(on):
+    on("shm", 3, options_of_from_linear)
 
 
 def one_token(isa):

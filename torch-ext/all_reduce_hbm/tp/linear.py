@@ -33,11 +33,16 @@ class _ParallelLinear(ShardedModule):
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"from_linear takes an nn.Linear, not {type(linear).__name__}")
         target = {name: options.pop(name) for name in ("device", "dtype") if name in options}
+        bias = options.pop("bias", linear.bias is not None)
         made: Any = cls
         module = made(linear.in_features, linear.out_features, device="meta", **options)
         module.spans = spans or module.spans
         module.start, module.stop = module.spans[module.rank]
         module._take(linear)
+        if not bias or linear.bias is None:
+            module.adopt("bias", linear.weight.new_zeros(linear.out_features) if bias else None)
+            if bias:
+                module.bias.requires_grad_(linear.weight.requires_grad)
         return module.train(linear.training).to(**target)
 
     def _take(self, linear: nn.Linear) -> None:
