@@ -5,8 +5,11 @@ INSTALLED := $(VENV)/.installed
 BUILT := $(VENV)/.built
 CALLS ?= 1000000
 SEED ?= 0
+RANKS ?= 4
+CONDA ?= micromamba
+OLDEST := .venv-oldest
 
-.PHONY: demo test test-all test-neuron lint soak bench hub publish
+.PHONY: demo test test-all test-oldest check-neuron test-neuron lint soak bench hub publish
 
 demo: hub
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 examples/mistral_tp4.py
@@ -19,10 +22,20 @@ test: $(BUILT)
 test-all: $(BUILT)
 	$(BIN)/pytest -m slow
 
-# On Trainium, in the Python environment that has the Neuron packages.
+# The Neuron route and the CPU collectives, on the oldest torch and on conda-forge's Python.
+test-oldest: $(BUILT) $(OLDEST)/.installed
+	PYTHONPATH=$(abspath torch-ext) $(OLDEST)/bin/python -m pytest -m "not slow" \
+		tests/test_neuron.py tests/test_collectives.py tests/test_compile.py
+
+# These two are for Trainium, in the Python environment that has the Neuron packages. They run
+# the package from this checkout, so pip never gets the chance to replace that torch.
+check-neuron:
+	@PYTHONPATH=$(abspath torch-ext):$$PYTHONPATH $(PYTHON) -m all_reduce_hbm doctor --ranks $(RANKS)
+
 test-neuron:
-	$(PYTHON) -m pip install -e . pytest
-	$(PYTHON) -m pytest -m neuron --hardware
+	$(PYTHON) -m pip install --quiet pytest
+	PYTHONPATH=$(abspath torch-ext):$$PYTHONPATH $(PYTHON) -m pytest -m neuron --hardware \
+		$$(grep -l mark.neuron tests/test_*.py)
 
 lint: $(BUILT)
 	$(BIN)/ruff check .
@@ -40,7 +53,7 @@ bench: $(BUILT)
 	$(BIN)/all-reduce-hbm bench $(ARGS)
 
 hub: $(BUILT)
-	$(BIN)/python scripts/build_hub.py
+	$(BIN)/python scripts/build_hub.py $(if $(REPO),--repo "$(REPO)")
 
 publish: hub
 	$(BIN)/python scripts/publish.py "$(REPO)" $(if $(DRY_RUN),--dry-run)
@@ -48,6 +61,11 @@ publish: hub
 $(INSTALLED): requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+$(OLDEST)/.installed:
+	$(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) --override-channels -c conda-forge \
+		python=3.11 "pytorch=2.10.0=cpu*" numpy pytest
 	touch $@
 
 $(BUILT): $(INSTALLED) pyproject.toml setup.py $(wildcard all_reduce_hbm_cpu/*)
