@@ -3,14 +3,20 @@
 import argparse
 import base64
 import hashlib
+import importlib
+import inspect
 import json
 import platform
 import shutil
+import sys
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "torch-ext" / "all_reduce_hbm"
 CORE = "_core.abi3.so"
+# The command line imports more than a Hub kernel may, and get_kernel has no way to run it.
+LEFT_OUT = ("__pycache__", "*.so", "cli", "__main__.py")
 
 # Each variant's label in its id, its backend, and whether it holds the native core.
 VARIANTS = {
@@ -20,9 +26,31 @@ VARIANTS = {
 }
 
 
-def lay_out(folder: Path, label: str, backend: str, native: bool) -> None:
+def symbols() -> dict[str, Any]:
+    """The public interface, as `kernels describe-api` reads it."""
+    sys.path.insert(0, str(PACKAGE.parent))
+    package = importlib.import_module(PACKAGE.name)
+    flags = "has_backward", "can_torch_compile"
+    return {
+        "schema_version": 1,
+        "functions": [
+            {"name": name} for name in package.__all__ if callable(getattr(package, name))
+        ],
+        "layers": [
+            {"name": name, "attributes": {flag: getattr(layer, flag, None) for flag in flags}}
+            for name, layer in inspect.getmembers(package.layers, inspect.isclass)
+            if layer.__module__ == package.layers.__name__
+        ],
+    }
+
+
+def lay_out(folder: Path, repo: str, label: str, backend: str, native: bool) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    shutil.copytree(PACKAGE, folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    shutil.copytree(PACKAGE, folder, ignore=shutil.ignore_patterns(*LEFT_OUT))
+    (folder / "symbols.json").write_text(json.dumps(symbols(), indent=2) + "\n")
+    compatibility = folder / repo.split("/")[-1].replace("-", "_")
+    compatibility.mkdir()
+    shutil.copy(ROOT / "scripts" / "old_loaders.py", compatibility / "__init__.py")
     if native:
         shutil.copy(PACKAGE / CORE, folder)
     files = {
@@ -45,14 +73,18 @@ def lay_out(folder: Path, label: str, backend: str, native: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=ROOT / "dist" / "hub")
-    out = parser.parse_args().out
+    parser.add_argument(
+        "--repo", help="the Hub repo, after which a folder is named (all-reduce-hbm-neuron-kernels)"
+    )
+    options = parser.parse_args()
+    out, repo = options.out, options.repo or "all-reduce-hbm-neuron-kernels"
     for name, (label, backend, native) in VARIANTS.items():
         if native and not (PACKAGE / CORE).exists():
             print(
                 f"skipped {name}: the native core is not built; it needs Linux and a C++ compiler"
             )
             continue
-        lay_out(out / "build" / name, label, backend, native)
+        lay_out(out / "build" / name, repo, label, backend, native)
         print(out / "build" / name)
 
 

@@ -1,9 +1,12 @@
 """The Hub variants, through the real `kernels`."""
 
+import ast
+import importlib.util
 import json
 import os
 import platform
 import shutil
+import sys
 import warnings
 
 import pytest
@@ -12,12 +15,14 @@ import torch.distributed as dist
 
 from oracle import assert_same, data
 from ranks import ROOT, Ranks, init, my_rank, stand_in
-from support import device, taking
+from support import command, device, taking
 from test_compile import compare, everything
 
 REPO = "example/all-reduce-hbm-neuron-kernels"
 CPU = f"torch-stable-abi210-cpu-{platform.machine()}-linux"
 VARIANTS = ["torch-neuron", CPU, "torch-universal"]
+# Imported inside a function, and only for a user who is running on them.
+ON_DEMAND = "nki", "nkilib", "nkilib_src", "torch_neuronx", "rixa"
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +96,7 @@ def beside_the_pip_copy():
         compare(torch.compile(step, fullgraph=True, backend=backend), step, 6, "shm", ar)
 
 
+@pytest.mark.slow
 def test_a_pip_and_a_hub_copy_both_run_and_compile_in_one_process(hub):
     with Ranks(2, None, {"LOCAL_KERNELS": f"{REPO}={hub}"}) as ranks:
         ranks.run(beside_the_pip_copy)
@@ -153,3 +159,44 @@ def test_the_binary_passes_the_abi_check(hub):
     binary = ObjectFile(hub / "build" / CPU / "_core.abi3.so")
     assert binary.check_manylinux("manylinux_2_28") == []
     assert binary.check_python_abi("3.10") == []
+
+
+def test_variants_hold_only_what_the_hub_allows(hub):
+    """Python 3.9's syntax, and no import at load time but of the standard library and torch."""
+    folder = hub / "build" / "torch-neuron"
+    assert not list(folder.glob("cli")) + list(folder.glob("__main__.py"))
+    for path in folder.rglob("*.py"):
+        tree = ast.parse(path.read_text(), path, feature_version=(3, 9))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            else:
+                names = [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
+            allowed = {"torch", *sys.stdlib_module_names, *(() if node in tree.body else ON_DEMAND)}
+            assert {name.split(".")[0] for name in names} <= allowed, f"{path}:{node.lineno}"
+
+
+def as_an_old_loader(folder):
+    spec = importlib.util.spec_from_file_location("old_1f3a", folder / "__init__.py")
+    old = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(old)
+    assert old.__all__ == load().__all__
+    assert all(getattr(old, name) for name in old.__all__)
+    xs = [data(peer, (5,)) for peer in range(2)]
+    with taking("shm", package=old):
+        assert_same(old.all_reduce(xs[my_rank()]), xs[0] + xs[1])
+
+
+def test_old_loaders_get_the_same_package_from_the_compatibility_folder(hub):
+    with Ranks(2, env={"LOCAL_KERNELS": f"{REPO}={hub}"}) as ranks:
+        ranks.run(as_an_old_loader, hub / "build" / CPU / "all_reduce_hbm_neuron_kernels")
+
+
+def test_describe_api_lists_the_functions_and_layers(hub):
+    import all_reduce_hbm as ar
+
+    run = sys.executable, "-c", "from kernels._internals.cli import main; main()"
+    described = json.loads(command(*run, "describe-api", hub, "--json").stdout)
+    assert {item["name"] for item in described["functions"]} == set(ar.__all__) - {"layers"}
+    flags = {"has_backward": True, "can_torch_compile": True}
+    assert {"name": "RowParallelLinear", "attributes": flags} in described["layers"]
