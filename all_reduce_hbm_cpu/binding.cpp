@@ -1,9 +1,8 @@
 // The `_core` module: one Engine per segment, on CPython's stable ABI. It trusts its one caller,
 // routes/shm, with raw pointers. `_core.pyi` describes the methods.
+#include "courier_binding.h"
 #include "engine.h"
 #include "replay.h"
-
-#include <fcntl.h>
 
 #include <cstring>
 #include <new>
@@ -12,18 +11,9 @@ namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps of an algorithm or a fingerprint.
-constexpr long kProtocol = 1;
+constexpr long kProtocol = 2;
 
-// Each rank holds a POSIX lock on the byte of the segment at its rank. The kernel drops it when
-// the process ends, and unlike a socket or a pipe it is not inherited by a forked child.
-bool alive(void* self, size_t rank) {
-  struct flock lock = {};
-  lock.l_type = F_WRLCK;
-  lock.l_whence = SEEK_SET;
-  lock.l_start = static_cast<off_t>(rank);
-  lock.l_len = 1;
-  return fcntl(engine_of(self).descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
-}
+bool alive(void* self, size_t rank) { return holds_lock(engine_of(self).descriptor, rank); }
 
 bool interrupted(void* self) {
   Engine& engine = engine_of(self);
@@ -89,6 +79,13 @@ PyObject* wait(PyObject* self, PyObject*) {
 
 PyObject* abandon(PyObject* self, PyObject*) {
   engine_of(self).channel.abandon();
+  Py_RETURN_NONE;
+}
+
+PyObject* set_timeout(PyObject* self, PyObject* seconds) {
+  const double value = PyFloat_AsDouble(seconds);
+  if (PyErr_Occurred()) return nullptr;
+  engine_of(self).channel.set_timeout(value);
   Py_RETURN_NONE;
 }
 
@@ -193,6 +190,7 @@ PyMethodDef engine_methods[] = {{"run", run, METH_VARARGS, nullptr},
                                 {"post", post, METH_NOARGS, nullptr},
                                 {"wait", wait, METH_NOARGS, nullptr},
                                 {"abandon", abandon, METH_NOARGS, nullptr},
+                                {"set_timeout", set_timeout, METH_O, nullptr},
                                 {"failure", failure, METH_NOARGS, nullptr},
                                 {"traffic", traffic, METH_NOARGS, nullptr},
                                 {}};
@@ -207,12 +205,15 @@ PyType_Spec engine_spec = {"_core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT
 int fill_module(PyObject* module) {
   PyObject* engine_type = PyType_FromSpec(&engine_spec);
   PyObject* replays_type = PyType_FromSpec(&replays_spec);
+  PyObject* courier_type = PyType_FromSpec(&courier_spec);
   const bool failed = PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
                       PyModule_AddObjectRef(module, "Replays", replays_type) != 0 ||
+                      PyModule_AddObjectRef(module, "Courier", courier_type) != 0 ||
                       PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||
                       PyModule_AddIntConstant(module, "MAX_RANKS", kMaxRanks) != 0;
   Py_XDECREF(engine_type);
   Py_XDECREF(replays_type);
+  Py_XDECREF(courier_type);
   return failed ? -1 : 0;
 }
 

@@ -1,5 +1,6 @@
 #include "engine.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -46,6 +47,17 @@ bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
 }
 
 }  // namespace
+
+// Each rank holds a POSIX lock on the byte of the segment at its rank. The kernel drops it when
+// the process ends, and unlike a socket or a pipe it is not inherited by a forked child.
+bool holds_lock(int descriptor, size_t rank) {
+  struct flock lock = {};
+  lock.l_type = F_WRLCK;
+  lock.l_whence = SEEK_SET;
+  lock.l_start = static_cast<off_t>(rank);
+  lock.l_len = 1;
+  return fcntl(descriptor, F_GETLK, &lock) != 0 || lock.l_type != F_UNLCK;
+}
 
 bool unpack(PyObject* packed, void* to, size_t bytes) {
   char* from;

@@ -53,6 +53,9 @@ struct Engine {
 
 inline Engine& engine_of(void* self) { return *static_cast<Engine*>(self); }
 
+// Whether `rank` lives, as the segment with this descriptor shows.
+bool holds_lock(int descriptor, size_t rank);
+
 // Copies a bytes object of exactly `bytes` into `to`, or sets an exception.
 bool unpack(PyObject* packed, void* to, size_t bytes);
 

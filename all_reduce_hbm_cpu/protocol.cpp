@@ -1,12 +1,8 @@
 #include "protocol.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
 
-#include <climits>
+#include "waiting.h"
 
 namespace arh {
 namespace {
@@ -15,27 +11,8 @@ constexpr auto relaxed = std::memory_order_relaxed;
 constexpr auto acquire = std::memory_order_acquire;
 constexpr auto release = std::memory_order_release;
 
-// A wait spins for some microseconds, yields for kYieldSeconds, and then sleeps in naps.
-constexpr int kSpins = 512;
-constexpr double kYieldSeconds = 2e-3;
-constexpr timespec kNap = {0, 50'000'000};
-
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the futex is a counter's low half");
 static_assert(std::atomic<uint64_t>::is_always_lock_free, "atomics must work across processes");
-
-double now() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
 
 }  // namespace
 
@@ -94,8 +71,7 @@ void Channel::post() {
     for (size_t i = 0; i < 3; ++i)
       mine.fingerprint[call_ % 2][i].store(fingerprint_.word[i], relaxed);
   mine.counter.store(++step_);
-  if (mine.sleepers.load() != 0)
-    syscall(SYS_futex, &mine.counter, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  if (mine.sleepers.load() != 0) wake_all(&mine.counter);
 }
 
 bool Channel::posted(size_t peer) const { return desk(peer).counter.load(acquire) >= step_; }
@@ -128,8 +104,7 @@ void Channel::sleep_on(size_t peer) {
   Desk& theirs = desk(peer);
   theirs.sleepers.fetch_add(1);
   const uint64_t seen = theirs.counter.load();
-  if (seen < step_)
-    syscall(SYS_futex, &theirs.counter, FUTEX_WAIT, static_cast<uint32_t>(seen), &kNap, nullptr, 0);
+  if (seen < step_) sleep_while(&theirs.counter, static_cast<uint32_t>(seen), &kNap);
   theirs.sleepers.fetch_sub(1);
 }
 

@@ -75,6 +75,8 @@ class Channel {
 
   size_t rank() const { return options_.rank; }
   size_t size() const { return options_.size; }
+  bool crowded() const { return options_.crowded; }
+  void set_timeout(double seconds) { options_.timeout_seconds = seconds; }
   uint64_t steps() const { return step_; }
   uint64_t calls() const { return call_; }
   const Failure& failure() const { return failure_; }
@@ -94,6 +96,10 @@ class Channel {
 
   // Makes every rank's current and later calls fail. Any thread may call it, at any time.
   void abandon() { raise_alarm(Fault::abandoned); }
+  // Raises the alarm, unless a rank already has, and heeds it. `blamed` may be null.
+  bool give_up(Fault fault, const bool* blamed);
+  // Fails if any rank has raised the alarm.
+  bool heed_alarm();
 
  private:
   struct Header;
@@ -107,9 +113,7 @@ class Channel {
   void sleep_on(size_t peer);
   bool keep_waiting(double waited);
   bool check_peers();
-  bool give_up(Fault fault, const bool* blamed);
   void raise_alarm(Fault fault);
-  bool heed_alarm();
 
   char* segment_;
   char* slots_;

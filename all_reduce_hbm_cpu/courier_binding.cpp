@@ -1,0 +1,153 @@
+// `_core.Courier`, which `_core.pyi` describes. A transfer lives in a bytearray, so Python owns it.
+#include "courier_binding.h"
+
+#include <new>
+
+#include "courier.h"
+
+namespace arh {
+namespace {
+
+struct Object {
+  PyObject base;
+  PyObject* engine;  // keeps the segment alive
+  Courier courier;
+};
+
+Courier& courier_of(PyObject* self) { return reinterpret_cast<Object*>(self)->courier; }
+
+Transfer* transfer_in(PyObject* holder) {
+  if (PyByteArray_Check(holder) && PyByteArray_Size(holder) == sizeof(Transfer))
+    return reinterpret_cast<Transfer*>(PyByteArray_AsString(holder));
+  PyErr_SetString(PyExc_TypeError, "not a transfer");
+  return nullptr;
+}
+
+struct Caller {
+  explicit Caller(PyObject* self)
+      : descriptor(engine_of(reinterpret_cast<Object*>(self)->engine).descriptor) {}
+
+  Watch watch() {
+    const auto alive = [](void* caller, size_t rank) {
+      return holds_lock(static_cast<Caller*>(caller)->descriptor, rank);
+    };
+    const auto interrupted = [](void* caller) {
+      PyThreadState*& sleeper = static_cast<Caller*>(caller)->sleeper;
+      PyEval_RestoreThread(sleeper);
+      const bool raised = PyErr_CheckSignals() != 0;
+      sleeper = PyEval_SaveThread();
+      return raised;
+    };
+    return {this, alive, interrupted};
+  }
+
+  int descriptor;
+  PyThreadState* sleeper = nullptr;
+};
+
+// It keeps the GIL, since it never waits.
+template <bool sending>
+PyObject* post(PyObject* self, PyObject* args) {
+  unsigned long long data, bytes;
+  long long peer, tag;
+  if (!PyArg_ParseTuple(args, "KKLL", &data, &bytes, &peer, &tag)) return nullptr;
+  PyObject* holder = PyByteArray_FromStringAndSize(nullptr, sizeof(Transfer));
+  if (!holder) return nullptr;
+  Transfer& transfer = *new (PyByteArray_AsString(holder)) Transfer{
+      reinterpret_cast<char*>(data), bytes, peer < 0 ? kAnyRank : static_cast<size_t>(peer), tag};
+  if (!sending) return courier_of(self).receive(transfer), holder;
+  if (!courier_of(self).send(transfer, Caller(self).watch())) return holder;
+  Py_DECREF(holder);
+  Py_RETURN_NONE;
+}
+
+PyObject* poll(PyObject* self, PyObject* holder) {
+  const Transfer* transfer = transfer_in(holder);
+  if (!transfer) return nullptr;
+  return PyBool_FromLong(courier_of(self).poll(*transfer, Caller(self).watch()));
+}
+
+PyObject* wait(PyObject* self, PyObject* args) {
+  PyObject* holder;
+  double seconds;
+  if (!PyArg_ParseTuple(args, "Od", &holder, &seconds)) return nullptr;
+  const Transfer* transfer = transfer_in(holder);
+  if (!transfer) return nullptr;
+  Caller caller(self);
+  caller.sleeper = PyEval_SaveThread();
+  const bool done = courier_of(self).wait(*transfer, seconds, caller.watch());
+  PyEval_RestoreThread(caller.sleeper);
+  if (PyErr_Occurred()) return nullptr;
+  if (!done) Py_RETURN_NONE;
+  return Py_BuildValue("nn", static_cast<Py_ssize_t>(transfer->peer),
+                       static_cast<Py_ssize_t>(transfer->bytes));
+}
+
+PyObject* serve(PyObject* self, PyObject*) {
+  PyThreadState* const thread = PyEval_SaveThread();
+  courier_of(self).serve();
+  PyEval_RestoreThread(thread);
+  Py_RETURN_NONE;
+}
+
+PyObject* close(PyObject* self, PyObject*) {
+  courier_of(self).close();
+  Py_RETURN_NONE;
+}
+
+PyObject* failure(PyObject* self, PyObject*) {
+  const Failure failure = courier_of(self).failure();
+  const size_t size = engine_of(reinterpret_cast<Object*>(self)->engine).channel.size();
+  return Py_BuildValue("iny#", static_cast<int>(failure.fault),
+                       static_cast<Py_ssize_t>(failure.reporter), failure.blamed,
+                       static_cast<Py_ssize_t>(size));
+}
+
+PyObject* area_bytes(PyObject*, PyObject* args) {
+  unsigned long size, ring_bytes;
+  if (!PyArg_ParseTuple(args, "kk", &size, &ring_bytes)) return nullptr;
+  return PyLong_FromSize_t(Courier::area_bytes(size, ring_bytes));
+}
+
+PyObject* new_courier(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject* engine;
+  unsigned long address, ring_bytes;
+  if (!PyArg_ParseTuple(args, "Okk", &engine, &address, &ring_bytes)) return nullptr;
+  if (ring_bytes < 8 * kCacheLine || (ring_bytes & (ring_bytes - 1)) != 0)
+    return PyErr_Format(PyExc_ValueError, "no ring has %lu bytes", ring_bytes);
+  auto* self = reinterpret_cast<Object*>(PyType_GenericAlloc(type, 0));
+  if (!self) return nullptr;
+  Py_INCREF(self->engine = engine);
+  new (&self->courier)
+      Courier(engine_of(engine).channel, reinterpret_cast<char*>(address), ring_bytes);
+  return &self->base;
+}
+
+void free_courier(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  courier_of(self).~Courier();
+  Py_DECREF(reinterpret_cast<Object*>(self)->engine);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyMethodDef methods[] = {{"send", post<true>, METH_VARARGS, nullptr},
+                         {"receive", post<false>, METH_VARARGS, nullptr},
+                         {"poll", poll, METH_O, nullptr},
+                         {"wait", wait, METH_VARARGS, nullptr},
+                         {"serve", serve, METH_NOARGS, nullptr},
+                         {"close", close, METH_NOARGS, nullptr},
+                         {"failure", failure, METH_NOARGS, nullptr},
+                         {"area_bytes", area_bytes, METH_VARARGS | METH_STATIC, nullptr},
+                         {}};
+
+PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_courier)},
+                       {Py_tp_dealloc, reinterpret_cast<void*>(free_courier)},
+                       {Py_tp_methods, methods},
+                       {}};
+
+}  // namespace
+
+PyType_Spec courier_spec = {"_core.Courier", sizeof(Object), 0, Py_TPFLAGS_DEFAULT, slots};
+
+}  // namespace arh
