@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 4 examples/mistral_tp4.py
 
 The same command runs on CPUs and on a trn2.3xlarge. It checks the output and the gradients against
-the unsharded layer, and then times the row-parallel all-reduce.
+the unsharded layer, and then times the row-parallel all-reduce. On Trainium, `retile=True` lets the
+kernel take fewer than 128 tokens.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from torch import Tensor
 import hub
 
 HIDDEN, MLP, HEADS, KV_HEADS, HEAD = 4096, 14336, 32, 8, 128
-TOKENS = 128
+TOKENS, TIMED = 128, (1, 16, 128, 1024, 4096, 16384)
 TOLERANCE = 0.02  # bf16 against fp32, as a fraction of the tensor's norm.
 
 # Each weight's whole shape, and the dimension that is divided over the ranks.
@@ -96,6 +97,7 @@ def check(ar: Any, device: torch.device, ranks: list[int]) -> bool:
     )
     if dist.get_rank() != 0:
         return True
+    print(f"Calls by route: { {route: calls for route, calls in ar.stats().items() if calls} }")
     whole = forward_and_backward(0, 1, torch.empty(0), lambda h: h, lambda y: y)
     print(f"Relative error at TP={len(ranks)} in bf16, against the unsharded layer in fp32:")
     errors = []
@@ -120,9 +122,9 @@ def microseconds(run: Callable[[], object], device: torch.device, calls: int) ->
 def compare(ar: Any, tokens: int, device: torch.device, ranks: list[int], plain: Any) -> str:
     y = torch.zeros(1, tokens, HIDDEN, dtype=torch.bfloat16).to(device)
     calls = max(1, min(20, 8192 // tokens))
-    ours = microseconds(lambda: ar.all_reduce(y, ranks), device, calls)
+    ours = microseconds(lambda: ar.all_reduce(y, ranks, retile=True), device, calls)
     theirs = microseconds(lambda: dist.all_reduce(y, group=plain), device, calls)
-    route, payload = ar.explain(y, ranks).route, f"{y.nbytes >> 10} KiB"
+    route, payload = ar.explain(y, ranks, retile=True).route, f"{y.nbytes >> 10} KiB"
     return (
         f"{tokens:>7} {payload:>11} {route:>6} {ours:>12.1f} {theirs:>21.1f} {theirs / ours:>6.1f}x"
     )
@@ -131,7 +133,9 @@ def compare(ar: Any, tokens: int, device: torch.device, ranks: list[int], plain:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repo", help=hub.REPO_HELP)
-    ar, device = hub.load(parser.parse_args().repo)
+    parser.add_argument("--tokens", type=int, nargs="+", default=TIMED, help="the sizes to time")
+    options = parser.parse_args()
+    ar, device = hub.load(options.repo)
     ranks = list(range(dist.get_world_size()))
     if KV_HEADS % len(ranks):
         sys.exit(f"{len(ranks)} ranks do not divide {KV_HEADS} KV heads; start 2, 4 or 8")
@@ -140,7 +144,7 @@ def main() -> None:
 
     # On CPUs the world is this package's own backend, so the baseline needs a gloo group.
     plain = dist.new_group(backend="gloo") if device.type == "cpu" else None
-    rows = [compare(ar, tokens, device, ranks, plain) for tokens in (1, 16, 128, 1024, 4096, 16384)]
+    rows = [compare(ar, tokens, device, ranks, plain) for tokens in options.tokens]
     if dist.get_rank() == 0:
         print("\n tokens     payload  route    ours (us)  dist.all_reduce (us)   ratio")
         print(*rows, sep="\n")

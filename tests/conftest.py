@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ranks import ROOT, Ranks, stand_in, tiny_slots
+from ranks import ROOT, STAND_IN, Ranks, stand_in, tiny_slots
 from support import command, require
 
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Saves inductor half a minute of probing the CPU.
@@ -63,6 +63,17 @@ def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hub")
     command(sys.executable, ROOT / "scripts" / "build_hub.py", "--out", folder)
     return folder
+
+
+@pytest.fixture
+def on_stand_in(tmp_path):
+    """Loads the stand-in in the ranks as torch would load the real thing: with torch."""
+    entry = tmp_path / "stand_in-0.dist-info"
+    entry.mkdir()
+    (entry / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
+    (entry / "entry_points.txt").write_text("[torch.backends]\nneuron = autoload:load\n")
+    (tmp_path / "autoload.py").write_text("def load():\n    import torch_neuronx\n")
+    return {"PYTHONPATH": f"{tmp_path}:{STAND_IN}"}
 
 
 @pytest.fixture(scope="session")

@@ -5,21 +5,10 @@ import sys
 import pytest
 
 from all_reduce_hbm.cli import main, report
-from ranks import STAND_IN, Ranks
+from ranks import Ranks
 from support import BIN, TORCHRUN, command
 
 MODULE = sys.executable, "-m", "all_reduce_hbm"
-
-
-@pytest.fixture
-def on_stand_in(tmp_path):
-    """Loads the stand-in in the ranks as torch would load the real thing: with torch."""
-    entry = tmp_path / "stand_in-0.dist-info"
-    entry.mkdir()
-    (entry / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
-    (entry / "entry_points.txt").write_text("[torch.backends]\nneuron = autoload:load\n")
-    (tmp_path / "autoload.py").write_text("def load():\n    import torch_neuronx\n")
-    return {"PYTHONPATH": f"{tmp_path}:{STAND_IN}"}
 
 
 def findings(done):

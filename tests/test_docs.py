@@ -1,22 +1,60 @@
+import contextlib
+import io
 import re
 
+import numpy
+import pytest
+import torch
+import torch.distributed as dist
+
 from all_reduce_hbm.settings import PREFIX, Settings
-from ranks import ROOT
+from oracle import assert_same, reduced
+from ranks import ROOT, Ranks, stand_in
 from support import TORCHRUN, command
 
 PAGES = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
 
 
-def test_the_readmes_code_runs(hub, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.S)
+def snippets():
+    return re.findall(r"```python\n(.*?)```", PAGES[0].read_text().replace("<org>", "local"), re.S)
+
+
+def first_snippet(route):
+    names, printed = {}, io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        exec(snippets()[0], names)
+    assert f"route='{route}'" in printed.getvalue()
+    assert {name: calls for name, calls in names["ar"].stats().items() if calls} == {route: 1}
+    return [names[name].float().cpu().numpy() for name in ("partial", "y")]
+
+
+@pytest.mark.parametrize(("route", "size", "setup"), [("nki", 4, stand_in), ("shm", 2, None)])
+def test_the_readmes_first_snippet_takes_the_fast_route(hub, route, size, setup):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    env = {
+        "LOCAL_KERNELS": f"local/all-reduce-hbm-neuron-kernels={hub}",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": store.port,
+        "TORCHELASTIC_USE_AGENT_STORE": True,
+    }
+    with Ranks(size, None, env, setup) as ranks:
+        results = numpy.array(ranks.run(first_snippet, route))
+    partials, sums = torch.from_numpy(results).bfloat16().unbind(1)
+    assert not torch.equal(partials[0], partials[1])
+    for total in sums:
+        assert_same(total, reduced(list(partials)))
+
+
+@pytest.mark.slow
+def test_all_the_readmes_code_runs_under_torchrun(hub, tmp_path):
     checks = """
 shards = [torch.empty_like(partial) for _ in range(2)]
 torch.distributed.all_gather(shards, partial)
 assert torch.equal(y, shards[0] + shards[1]) and not torch.equal(*shards)
 assert ar.stats()["shm"] > 60 and ar.stats()["dist"] == 0
 """
-    (tmp_path / "readme.py").write_text("\n".join([*blocks, checks]).replace("<org>", "example"))
-    env = {"LOCAL_KERNELS": f"example/all-reduce-hbm-neuron-kernels={hub}"}
+    (tmp_path / "readme.py").write_text("\n".join([*snippets(), checks]))
+    env = {"LOCAL_KERNELS": f"local/all-reduce-hbm-neuron-kernels={hub}"}
     done = command(*TORCHRUN, "--nproc-per-node=2", tmp_path / "readme.py", env=env)
     assert done.stdout.count("route='shm'") == 2
 

@@ -9,6 +9,7 @@ from ranks import ROOT
 from support import TORCHRUN, command
 
 EXAMPLES = ROOT / "examples"
+MISTRAL = EXAMPLES / "mistral_tp4.py"
 
 # Runs train.py, and kills rank 1 once in a step and then once in the middle of a save.
 SABOTEUR = f"""
@@ -36,15 +37,29 @@ def env(hub):
     return {"LOCAL_KERNELS": f"local/all-reduce-hbm-neuron-kernels={hub}"}
 
 
-def test_mistral_layer(env):
-    text = command(*TORCHRUN, "--nproc-per-node=4", EXAMPLES / "mistral_tp4.py", env=env).stdout
+def mistral_layer(route, env, *options):
+    text = command(*TORCHRUN, "--nproc-per-node=4", MISTRAL, *options, env=env).stdout
     errors = [float(error) for error in re.findall(r"(?:output|gradient) +([\d.]+)", text)]
     assert len(errors) == 9
     assert max(errors) < 0.02
+    assert f"Calls by route: {{'{route}': 4}}" in text  # Two sums forward, and two backward.
+    return text
+
+
+@pytest.mark.slow
+def test_the_kernel_serves_the_mistral_layer(env, on_stand_in):
+    text = mistral_layer("nki", env | on_stand_in, "--tokens", "1", "128")
+    assert re.findall(r"KiB +(\w+)", text) == ["nki"] * 2
+
+
+@pytest.mark.slow
+def test_mistral_layer(env):
+    text = mistral_layer("shm", env)
     assert re.findall(r"KiB +(\w+)", text) == ["shm"] * 6
     assert "131072 KiB" in text
 
 
+@pytest.mark.slow
 def test_generate(env):
     options = "--ranks", "2", "--tokens", "12", "--prompt", "What is the capital of France?"
     text = command(sys.executable, EXAMPLES / "generate.py", *options, env=env).stdout
@@ -59,6 +74,7 @@ def weights(checkpoint):
     return torch.load(checkpoint / "whole.pt")["model"]
 
 
+@pytest.mark.slow
 def test_training_survives_kills_and_a_new_world_size(env, tmp_path):
     def train(size, folder, *script):
         launcher = *TORCHRUN, f"--nproc-per-node={size}", "--max-restarts=2"

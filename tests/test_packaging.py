@@ -11,6 +11,8 @@ import pytest
 from ranks import ROOT
 from support import command
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import os, sys, torch, torch.distributed as dist, all_reduce_hbm as ar
 assert ar.__file__.startswith(sys.prefix), ar.__file__
@@ -94,3 +96,17 @@ def test_without_a_compiler_it_installs_and_says_what_is_missing(installs):
     done = installs["no compiler"].result()
     assert done.stdout == "dist\n"
     assert "the fast CPU route is missing" in done.stderr
+
+
+def test_the_trainium_targets_leave_an_older_torch_alone(tmp_path):
+    """A bare environment whose torch is too old for us, which pip would upgrade if it could."""
+    python = tmp_path / "bin" / "python"
+    command(sys.executable, "-m", "venv", tmp_path)
+    packages = next((tmp_path / "lib").glob("python*/site-packages"))
+    (packages / "torch-2.9.0.dist-info").mkdir()
+    (packages / "torch-2.9.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.9.0\n")
+    (packages / "torch.py").write_text("raise SystemExit('the machine keeps its torch')")
+    for target in ("check-neuron", "test-neuron"):
+        done = command("make", target, f"PYTHON={python}", cwd=ROOT, status="failure")
+        assert "the machine keeps its torch" in done.stderr
+    assert {path.name for path in packages.glob("torch*")} == {"torch-2.9.0.dist-info", "torch.py"}
