@@ -1,6 +1,7 @@
 // The `_core` module: one Engine per segment, on CPython's stable ABI. It trusts its one caller,
 // routes/shm, with raw pointers. `_core.pyi` describes the methods.
 #include "courier_binding.h"
+#include "decode.h"
 #include "engine.h"
 #include "replay.h"
 
@@ -156,24 +157,6 @@ void free_engine(PyObject* self) {
   Py_DECREF(type);
 }
 
-PyObject* matvec(PyObject*, PyObject* args) {
-  unsigned long long matrix, vector, out, rows, width, parallel;
-  unsigned threads;
-  const char* isa;
-  if (!PyArg_ParseTuple(args, "KKKKKsKI", &matrix, &vector, &out, &rows, &width, &isa, &parallel,
-                        &threads))
-    return nullptr;
-  const Kernels* kernels = kernels_named(isa);
-  if (!kernels) return PyErr_Format(PyExc_ValueError, "this CPU has no '%s'", isa);
-  const Matvec job = {width, pointer(matrix), pointer(vector), pointer(out)};
-  const Workers workers = {reinterpret_cast<Workers::Parallel>(parallel), threads};
-  PyThreadState* const thread = PyEval_SaveThread();
-  workers.run(rows, width * size_of(Type::bf16),
-              [&](size_t begin, size_t end) { kernels->matvec(job, begin, end); });
-  PyEval_RestoreThread(thread);
-  Py_RETURN_NONE;
-}
-
 PyObject* header_bytes(PyObject*, PyObject* size) {
   const size_t ranks = PyLong_AsSize_t(size);
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(Channel::header_bytes(ranks));
@@ -206,7 +189,8 @@ int fill_module(PyObject* module) {
   PyObject* engine_type = PyType_FromSpec(&engine_spec);
   PyObject* replays_type = PyType_FromSpec(&replays_spec);
   PyObject* courier_type = PyType_FromSpec(&courier_spec);
-  const bool failed = PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
+  const bool failed = add_decode_type(module) != 0 ||
+                      PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
                       PyModule_AddObjectRef(module, "Replays", replays_type) != 0 ||
                       PyModule_AddObjectRef(module, "Courier", courier_type) != 0 ||
                       PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||
@@ -217,10 +201,8 @@ int fill_module(PyObject* module) {
   return failed ? -1 : 0;
 }
 
-PyMethodDef module_methods[] = {{"matvec", matvec, METH_VARARGS, nullptr},
-                                {"header_bytes", header_bytes, METH_O, nullptr},
-                                {"isa", isa, METH_O, nullptr},
-                                {}};
+PyMethodDef module_methods[] = {
+    {"header_bytes", header_bytes, METH_O, nullptr}, {"isa", isa, METH_O, nullptr}, {}};
 
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
 

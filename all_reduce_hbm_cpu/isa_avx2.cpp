@@ -2,8 +2,10 @@
 #include <immintrin.h>
 
 #define ARH_VECTOR_BYTES 32
-#define ARH_TARGET __attribute__((target("avx2,f16c")))
+#define ARH_TARGET __attribute__((target("avx2,f16c,fma")))
+#include "simd_decode.h"
 #include "simd_loops.h"
+#include "simd_matvec.h"
 
 namespace arh {
 namespace {
@@ -17,9 +19,11 @@ ARH_INLINE void store_halves(char* to, Floats values) {
                    _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", reduce, norm, matvec};
+const Kernels kAvx2 = {"avx2", reduce, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

@@ -3,7 +3,9 @@
 
 #define ARH_VECTOR_BYTES 64
 #define ARH_TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
+#include "simd_decode.h"
 #include "simd_loops.h"
+#include "simd_matvec.h"
 
 namespace arh {
 namespace {
@@ -19,9 +21,11 @@ ARH_INLINE void store_halves(char* to, Floats values) {
                       _mm512_maskz_cvtps_ph(0xffff, values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+
 }  // namespace
 
-const Kernels kAvx512 = {"avx512", reduce, norm, matvec};
+const Kernels kAvx512 = {"avx512", reduce, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

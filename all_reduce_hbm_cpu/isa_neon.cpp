@@ -3,7 +3,9 @@
 
 #define ARH_VECTOR_BYTES 16
 #define ARH_TARGET
+#include "simd_decode.h"
 #include "simd_loops.h"
+#include "simd_matvec.h"
 
 namespace arh {
 namespace {
@@ -16,9 +18,13 @@ ARH_INLINE void store_halves(char* to, Floats values) {
   vst1_u8(reinterpret_cast<uint8_t*>(to), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)values)));
 }
 
+ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+  return (Floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
 }  // namespace
 
-const Kernels kNeon = {"neon", reduce, norm, matvec};
+const Kernels kNeon = {"neon", reduce, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

@@ -1,7 +1,9 @@
 // For any CPU: the compiler turns the vectors into whatever the baseline offers.
 #define ARH_VECTOR_BYTES 16
 #define ARH_TARGET
+#include "simd_decode.h"
 #include "simd_loops.h"
+#include "simd_matvec.h"
 
 namespace arh {
 namespace {
@@ -32,8 +34,10 @@ ARH_INLINE void store_halves(char* to, Floats values) {
   std::memcpy(to, &halves, sizeof halves);
 }
 
+ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, norm, matvec};
+const Kernels kPortable = {"portable", reduce, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh

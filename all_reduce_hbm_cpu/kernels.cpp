@@ -37,7 +37,9 @@ const Kernels* supported_kernels(size_t index) {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq"))
     found[count++] = &kAvx512;
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c")) found[count++] = &kAvx2;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("f16c") &&
+      __builtin_cpu_supports("fma"))
+    found[count++] = &kAvx2;
 #elif defined(__aarch64__)
   found[count++] = &kNeon;
 #endif

@@ -38,19 +38,62 @@ struct Norm {
   char* normed;
 };
 
-// out = matrix @ vector in bf16, summed in fp32 and rounded once.
+// out = x @ matrix.T + bias for a few tokens, summed in fp32 and rounded once. The order of a sum
+// depends on the width alone, so a token's result does not depend on the other tokens.
 struct Matvec {
-  size_t width;
-  const char* matrix;
-  const char* vector;
+  static constexpr size_t kMaxTokens = 16;
+
+  Type type;  // bf16, f16 or f32
+  size_t tokens, rows, width;
+  const char* x;       // [tokens, width]
+  const char* matrix;  // [rows, width]
+  const char* bias;    // [rows], or null
+  char* out;           // [tokens, rows]
+  char* packed;        // packed_bytes(), which `pack` fills from x and `matvec` reads
+
+  size_t packed_bytes() const { return (tokens + 3) * (width / 32 + 1) * 32 * sizeof(float); }
+};
+
+// out = silu(gate) * up. Here and below the type is bf16, f16 or f32, and a result is rounded once.
+struct Gate {
+  Type type;
+  size_t elements;
+  const char *gate, *up;
   char* out;
+};
+
+// The rotary embedding of one token's heads: out = x * cos + (-x[half:], x[:half]) * sin.
+struct Rotation {
+  Type type;
+  size_t heads, width;    // The width is even.
+  const char* x;          // [heads, width]
+  const char *cos, *sin;  // [width]
+  char* out;              // [heads, width]
+};
+
+// out = softmax(query @ keys.T * scale) @ values, for one new token in each sequence. A head that
+// may see no position gives zeros.
+struct Attention {
+  static constexpr size_t kMaxWidth = 256;
+
+  Type type;
+  size_t heads, group, positions, width;  // `group` neighbouring heads share their keys and values.
+  float scale;
+  const char* query;          // [sequences, heads, width]
+  const char *keys, *values;  // [sequences, heads / group, positions, width]
+  const char* visible;        // [sequences, positions] of bool, or null for all
+  char* out;                  // [sequences, heads, width]
 };
 
 struct Kernels {
   const char* name;
   void (*reduce)(const Reduction&, size_t begin_byte, size_t end_byte);
   void (*norm)(const Norm&, size_t begin_row, size_t end_row);
+  void (*pack)(const Matvec&);
   void (*matvec)(const Matvec&, size_t begin_row, size_t end_row);
+  void (*gate)(const Gate&);
+  void (*rotate)(const Rotation&);
+  void (*attend)(const Attention&, size_t begin_head, size_t end_head);  // over all sequences
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512, kNeon;

@@ -1,8 +1,8 @@
 // Vector types, and how each number format is loaded into them and stored back.
 //
-// Every isa_*.cpp defines ARH_VECTOR_BYTES and ARH_TARGET, includes simd_loops.h and then defines
-// the two fp16 conversions declared here. So the arithmetic is written once, and all instruction
-// sets give the same bits.
+// Every isa_*.cpp defines ARH_VECTOR_BYTES and ARH_TARGET, includes the loops and then defines
+// the three functions declared here. So the arithmetic is written once, and all instruction sets
+// reduce to the same bits.
 #pragma once
 
 #include <cstring>
@@ -30,6 +30,8 @@ constexpr size_t kLanes = kBytes / sizeof(float);
 
 ARH_INLINE Floats load_halves(const char* from);
 ARH_INLINE void store_halves(char* to, Floats values);
+ARH_INLINE Floats multiply_add(Floats a, Floats b,
+                               Floats c);  // Fused or not: never in a reduction.
 
 template <class V>
 ARH_INLINE V load_vector(const char* from) {

@@ -200,28 +200,5 @@ void norm(const Norm& job, size_t begin, size_t end) {
   norm_format<Plain<float>>(job, begin, end);
 }
 
-template <bool whole>
-ARH_INLINE void add_products(const char* a, const char* b, size_t bytes, Bfloat& totals) {
-  const Bfloat left = load_some<Bfloat, whole>(a, bytes),
-               right = load_some<Bfloat, whole>(b, bytes);
-  for (size_t p = 0; p < Bfloat::parts; ++p) totals.part[p] += left.part[p] * right.part[p];
-}
-
-ARH_TARGET void matvec(const Matvec& job, size_t row, size_t end) {
-  const size_t bytes = job.width * Bfloat::element_bytes, body = bytes - bytes % kBytes;
-  for (; row < end; ++row) {
-    const char* const weights = job.matrix + row * bytes;
-    Bfloat totals = {};
-    for (size_t at = 0; at < body; at += kBytes) {
-      __builtin_prefetch(weights + at + 2048);  // The hardware's own stops at each page's end.
-      add_products<true>(weights + at, job.vector + at, kBytes, totals);
-    }
-    if (body < bytes) add_products<false>(weights + body, job.vector + body, bytes - body, totals);
-    char packed[kBytes];
-    Bfloat{{Floats{} + sum_of(totals), {}}}.store(packed);
-    std::memcpy(job.out + row * Bfloat::element_bytes, packed, Bfloat::element_bytes);
-  }
-}
-
 }  // namespace
 }  // namespace arh

@@ -1,5 +1,4 @@
 import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
-from all_reduce_hbm.routes.shm import native
 from oracle import data
-from ranks import Ranks
 from support import taking
 
 
@@ -103,24 +100,3 @@ def options_of_from_linear():
 
 def test_from_linear_follows_every_option_that_it_takes(on):
     on("shm", 3, options_of_from_linear)
-
-
-def one_token(isa):
-    torch.set_num_threads(2)
-    for rows, width in [(1, 1), (7, 33), (300, 1000)]:
-        layer = ar.ColumnParallelLinear(width, rows, False, dtype=torch.bfloat16)
-        x = data(0, (1, 1, width), torch.bfloat16)
-        expected = (x.double() @ layer.weight.double().T).bfloat16()
-        with mock.patch.object(native.core, "matvec", wraps=native.core.matvec) as kernel:
-            assert layer(x).requires_grad
-            with torch.no_grad():
-                assert_close(layer(x), expected)
-                assert_close(layer(x.repeat(1, 2, 1))[:, :1], expected)
-                assert_close(layer(x._neg_view()), -expected)
-        assert [call.args[5] for call in kernel.call_args_list] == [isa]
-
-
-@pytest.mark.parametrize("isa", native.isas()[:-1])
-def test_only_a_plain_bf16_token_takes_the_native_matvec(isa):
-    with Ranks(1, env={"ALL_REDUCE_HBM_ISA": isa}) as ranks:
-        ranks.run(one_token, isa)

@@ -11,6 +11,7 @@
 
 #include "algorithms.h"
 #include "check.h"
+#include "decode_checks.h"
 
 using namespace arh;
 
@@ -150,20 +151,12 @@ void fails_with(Fault fault, double timeout, const std::function<void(Channel&)>
   });
 }
 
-// 35 columns of ones by ones, so that there is a partial vector.
-void matvec_call(const Kernels& kernels) {
-  std::vector<uint16_t> matrix(3 * 35, 0x3f80), vector(35, 0x3f80), out(3);
-  const auto bytes = [](std::vector<uint16_t>& v) { return reinterpret_cast<char*>(v.data()); };
-  kernels.matvec({35, bytes(matrix), bytes(vector), bytes(out)}, 0, 3);
-  CHECK(out == std::vector<uint16_t>(3, 0x420c));
-}
-
 }  // namespace
 
 int main() {
   for (size_t index = 0; const Kernels* kernels = supported_kernels(index); ++index) {
     for (size_t size : {2, 3, 5, 8}) random_calls(size, *kernels);
-    matvec_call(*kernels);
+    decode_checks::all(*kernels);
   }
   fails_with(Fault::mismatch, 60, [](Channel& c) { CHECK(c.begin({{1, 2, 4}}) && !c.exchange()); });
   fails_with(Fault::abandoned, 60, [](Channel& c) { c.abandon(); });

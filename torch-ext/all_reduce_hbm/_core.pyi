@@ -6,20 +6,11 @@ Tensors are passed as addresses. A method that returns False has failed: see `En
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 PROTOCOL: int
 MAX_RANKS: int
 
-def matvec(
-    matrix: int,
-    vector: int,
-    out: int,
-    rows: int,
-    width: int,
-    isa: str,
-    parallel: int,
-    threads: int,
-    /,
-) -> None: ...
 def header_bytes(size: int, /) -> int: ...
 def isa(index: int, /) -> str | None:
     """The instruction sets that this CPU has, best first; None past the last."""
@@ -102,3 +93,28 @@ class Replays:
     def key(self, options: object, /, *tensors: object) -> bytes | None: ...
     def run(self, options: object, /, *tensors: object) -> Any: ...
     def count(self) -> int: ...
+
+class Decode:
+    """Kernels for a few tokens. Each makes a new tensor, or returns None and leaves the call to
+    torch: unless all are contiguous CPU tensors of one dtype (bf16, fp16 or fp32) and the shapes
+    given here, and nothing in torch would follow the call. So a None argument gives None."""
+
+    def __init__(self, *setup: object) -> None: ...
+    def linear(self, x: object, weight: object, bias: object, /) -> Tensor | None:
+        """`F.linear`."""
+
+    def norm(self, x: object, weight: object, eps: float, /) -> Tensor | None:
+        """RMSNorm of each run of `len(weight)` elements."""
+
+    def gate(self, gate: object, up: object, /) -> Tensor | None:
+        """silu(gate) * up."""
+
+    def rotate(self, x: object, cos: object, sin: object, /) -> Tensor | None:
+        """The rotary embedding: [batch, 1, heads * width] to [batch, heads, 1, width]. `cos` and
+        `sin` are [batch or 1, 1, width]."""
+
+    def attend(
+        self, query: object, keys: object, values: object, mask: object, scale: float, /
+    ) -> Tensor | None:
+        """Attention: [batch, heads, 1, width] to [batch, 1, heads * width]. `keys` and `values` are
+        [batch, KV heads, positions, width], and `mask` is None or [batch, 1, 1, positions] bool."""
