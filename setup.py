@@ -2,22 +2,19 @@
 
 import sys
 from glob import glob
+from importlib.metadata import distribution
+from pathlib import Path
 
+import tomlkit
 from setuptools import Extension, setup
 
+kernel = tomlkit.loads(Path("build.toml").read_text()).unwrap()["kernel"]["all_reduce_hbm_cpu"]
 core = Extension(
     "all_reduce_hbm._core",
     sources=sorted(glob("all_reduce_hbm_cpu/*.cpp")),
     depends=sorted(glob("all_reduce_hbm_cpu/*.h")),
-    extra_compile_args=[
-        "-std=c++17",
-        "-O3",
-        "-g0",
-        "-ffp-contract=off",  # A fused multiply-add rounds differently.
-        "-fno-math-errno",
-        "-fno-exceptions",
-        "-fvisibility=hidden",
-    ],
+    include_dirs=[str(distribution("apache-tvm-ffi").locate_file("tvm_ffi/include"))],  # DLPack
+    extra_compile_args=["-std=c++17", "-g0", *kernel["cxx-flags"]],
     language="c++",
     py_limited_api=True,
     optional=True,

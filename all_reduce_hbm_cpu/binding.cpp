@@ -4,6 +4,12 @@
 #include "decode.h"
 #include "engine.h"
 #include "replay.h"
+#include "tensors.h"
+
+#include <fcntl.h>
+#include <linux/memfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <cstring>
 #include <new>
@@ -12,7 +18,7 @@ namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps of an algorithm or a fingerprint.
-constexpr long kProtocol = 2;
+constexpr long kProtocol = 3;
 
 bool alive(void* self, size_t rank) { return holds_lock(engine_of(self).descriptor, rank); }
 
@@ -29,12 +35,15 @@ char* pointer(unsigned long long address) { return reinterpret_cast<char*>(addre
 PyObject* run(PyObject* self, PyObject* args) {
   PyObject* packed_plan;
   unsigned long long in = 0, out = 0, residual = 0, weight = 0, normed = 0;
+  int fresh = 0;
   Plan plan;
-  if (!PyArg_ParseTuple(args, "O|KKKKK", &packed_plan, &in, &out, &residual, &weight, &normed) ||
+  if (!PyArg_ParseTuple(args, "O|KKpKKK", &packed_plan, &in, &out, &fresh, &residual, &weight,
+                        &normed) ||
       !unpack(packed_plan, &plan, sizeof plan))
     return nullptr;
   return execute(engine_of(self), plan,
-                 {pointer(in), pointer(out), pointer(residual), pointer(weight), pointer(normed)});
+                 {pointer(in), pointer(out), fresh != 0, pointer(residual), pointer(weight),
+                  pointer(normed)});
 }
 
 PyObject* run_uneven(PyObject* self, PyObject* args) {
@@ -54,11 +63,14 @@ PyObject* run_uneven(PyObject* self, PyObject* args) {
   });
 }
 
-PyObject* reduce_rows(PyObject* self, PyObject* args) {
+PyObject* reduce_rows(PyObject* self, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"first", "rank_stride", "in_stride", "out", "out_stride",
+                                "rows",  "row_bytes",   "type",      "op",  nullptr};
   unsigned long long first, rank_stride, in_stride, out, out_stride, rows, row_bytes;
   unsigned type, op;
-  if (!PyArg_ParseTuple(args, "KKKKKKKII", &first, &rank_stride, &in_stride, &out, &out_stride,
-                        &rows, &row_bytes, &type, &op))
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "KKKKKKKII", const_cast<char**>(names), &first,
+                                   &rank_stride, &in_stride, &out, &out_stride, &rows, &row_bytes,
+                                   &type, &op))
     return nullptr;
   Engine& engine = engine_of(self);
   return without_gil(engine, rows * row_bytes, [&] {
@@ -97,10 +109,11 @@ PyObject* failure(PyObject* self, PyObject*) {
   Fingerprint fingerprints[kMaxRanks];
   for (size_t rank = 0; rank < channel.size(); ++rank)
     fingerprints[rank] = channel.fingerprint_of(rank);
-  return Py_BuildValue("inKy#y#y#", static_cast<int>(failure.fault),
-                       static_cast<Py_ssize_t>(failure.reporter),
-                       static_cast<unsigned long long>(channel.calls()), failure.blamed, size,
-                       fingerprints, size * static_cast<Py_ssize_t>(sizeof(Fingerprint)),
+  return Py_BuildValue("{si sn sK sy# sy# sy#}", "fault", static_cast<int>(failure.fault),
+                       "reporter", static_cast<Py_ssize_t>(failure.reporter), "number",
+                       static_cast<unsigned long long>(channel.calls()), "flags", failure.blamed,
+                       size, "fingerprints", fingerprints,
+                       size * static_cast<Py_ssize_t>(sizeof(Fingerprint)), "dispute",
                        &engine_of(self).collectives.dispute, Py_ssize_t{sizeof(Dispute)});
 }
 
@@ -162,14 +175,29 @@ PyObject* header_bytes(PyObject*, PyObject* size) {
   return PyErr_Occurred() ? nullptr : PyLong_FromSize_t(Channel::header_bytes(ranks));
 }
 
+// Some builds of Python lack os.memfd_create. A segment that cannot shrink cannot raise SIGBUS.
+PyObject* sealed_memfd(PyObject*, PyObject* size) {
+  const long bytes = PyLong_AsLong(size);
+  if (PyErr_Occurred()) return nullptr;
+  const int made = syscall(SYS_memfd_create, "all_reduce_hbm", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (made >= 0 && syscall(SYS_fchmod, made, 0600) == 0 && ftruncate(made, bytes) == 0 &&
+      fcntl(made, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0)
+    return PyLong_FromLong(made);
+  PyErr_SetFromErrno(PyExc_OSError);
+  if (made >= 0) close(made);
+  return nullptr;
+}
+
 PyObject* isa(PyObject*, PyObject* index) {
   const Kernels* kernels = supported_kernels(PyLong_AsSize_t(index));
   return PyErr_Occurred() ? nullptr : Py_BuildValue("z", kernels ? kernels->name : nullptr);
 }
 
+constexpr int kKeywords = METH_VARARGS | METH_KEYWORDS;
+
 PyMethodDef engine_methods[] = {{"run", run, METH_VARARGS, nullptr},
                                 {"run_uneven", run_uneven, METH_VARARGS, nullptr},
-                                {"reduce_rows", reduce_rows, METH_VARARGS, nullptr},
+                                {"reduce_rows", as_method(reduce_rows), kKeywords, nullptr},
                                 {"post", post, METH_NOARGS, nullptr},
                                 {"wait", wait, METH_NOARGS, nullptr},
                                 {"abandon", abandon, METH_NOARGS, nullptr},
@@ -201,8 +229,11 @@ int fill_module(PyObject* module) {
   return failed ? -1 : 0;
 }
 
-PyMethodDef module_methods[] = {
-    {"header_bytes", header_bytes, METH_O, nullptr}, {"isa", isa, METH_O, nullptr}, {}};
+PyMethodDef module_methods[] = {{"header_bytes", header_bytes, METH_O, nullptr},
+                                {"sealed_memfd", sealed_memfd, METH_O, nullptr},
+                                {"use_torch", as_method(use_torch), kKeywords, nullptr},
+                                {"isa", isa, METH_O, nullptr},
+                                {}};
 
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};
 

@@ -19,10 +19,12 @@ void prefer_huge_pages(char* start, size_t bytes) {
 }
 
 bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
-  const auto [in, out, residual, weight, normed] = buffers;
+  const auto [in, out, fresh, residual, weight, normed] = buffers;
   if (!engine.channel.begin(plan.fingerprint)) return false;
-  prefer_huge_pages(out, plan.fresh_bytes);
-  prefer_huge_pages(normed, plan.fresh_bytes);
+  if (fresh) {
+    prefer_huge_pages(out, plan.result_bytes);
+    prefer_huge_pages(normed, plan.result_bytes);
+  }
   Collectives& run = engine.collectives;
   const size_t bytes = plan.block.bytes();
   switch (plan.kind) {

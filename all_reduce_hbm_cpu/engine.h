@@ -10,7 +10,7 @@
 namespace arh {
 
 enum class Kind : uint64_t {
-  announce,  // only compares the fingerprints
+  compare,  // only compares the fingerprints
   all_reduce,
   all_gather,
   reduce_scatter,
@@ -27,7 +27,7 @@ struct Plan {
   Op op;
   Block block;
   uint64_t root;
-  uint64_t fresh_bytes;  // the output's size if it was allocated for this call, else 0
+  uint64_t result_bytes;
   Type weight_type;
   float eps;
 };
@@ -35,6 +35,7 @@ struct Plan {
 struct Buffers {
   const char* in;
   char* out;
+  bool fresh;            // whether the outputs were allocated for this call
   const char* residual;  // These three are for all_reduce_rmsnorm.
   const char* weight;
   char* normed;

@@ -1,92 +1,71 @@
-// Runs a call that is like one that Python has already checked and routed; replay.py says why.
+// Runs a call that is like one that Python has already checked and routed; core/replay.py says why.
 //
-// A call's *key* spells out its options, and the dtype and shape of each of its tensors. Tensors
-// are read through DLPack's C exchange table, which needs no torch headers. Whatever is unusual
-// has no key or fails a guard, and so returns None.
+// A call's *key* spells out its request, and the dtype and shape of each of its tensors. Whatever
+// is unusual has no key or fails a guard, and so returns None. Nothing is allocated but the result.
 #include "replay.h"
 
 #include <cstring>
+#include <new>
+#include <utility>
+
+#include "tensors.h"
 
 namespace arh {
 namespace {
 
-// The layouts of DLPack 1.x's DLTensor and DLPackExchangeAPI, as far as they are used.
-struct DlTensor {
-  char* data;
-  int32_t device_type, device_id, ndim;
-  uint8_t type_code, type_bits;
-  uint16_t type_lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-struct DlExchange {
-  uint32_t major, minor;
-  void* unused[4];
-  int (*view)(void* object, DlTensor* tensor);
-};
-constexpr int32_t kDlCpu = 1;
+constexpr size_t kPlaces = 4096, kProbes = 8;  // An entry lies within kProbes of its hash.
 
-// The two tuples that replay.py builds.
-enum Setup {
-  kTensor,
-  kParameter,
-  kExchange,
-  kEntries,
-  kGroups,
-  kGuards,
-  kFlags,
-  kGradEnabled,
-  kBumpVersion,
-  kRequiresGrad,
-  kDtype,
-  kIsNeg,
-  kStorageOffset,
-  kSetupSize
+enum Argument { kRequest, kIn, kOut, kResidual, kWeight, kArguments };
+
+// Lives in `storage`, a bytearray. A call holds that and `keywords`, which owns all the objects,
+// so another thread may evict the entry meanwhile.
+struct Entry {
+  PyObject *storage, *keywords;
+  PyObject *engine, *packed_plan, *layout, *owner, *acquire, *release, *pending, *fail;
+  const char* key;
+  Py_ssize_t key_bytes;
+  int bumps;
+  Plan plan;
 };
-enum Entry {
-  kEngine,
-  kPlan,
-  kAllocate,
-  kLayout,
-  kOwner,
-  kAcquire,
-  kRelease,
-  kPending,
-  kFail,
-  kBumps
-};
-enum Argument { kOptions, kIn, kOut, kResidual, kWeight, kArguments };
 
 struct Replays {
   PyObject base;
-  PyObject* setup;
-  PyObject* field[kSetupSize];  // borrowed from `setup`
-  const DlExchange* exchange;
+  PyObject *live_groups, *group_type, *spelling;
   unsigned long long count;
+  bool any;
+  Entry* entries[kPlaces];
 };
 
-// An owned reference, which may be null.
-class Owned {
- public:
-  explicit Owned(PyObject* object) : object_(object) {}
-  Owned(const Owned&) = delete;
-  ~Owned() { Py_XDECREF(object_); }
-  operator PyObject*() const { return object_; }
+Replays& replays_of(PyObject* self) { return *reinterpret_cast<Replays*>(self); }
 
- private:
-  PyObject* object_;
-};
-
-// Whether a call's result is false or zero. An error counts as not.
-bool is_off(PyObject* result) {
-  const Owned owned(result);
-  return result && (result == Py_False || PyObject_IsTrue(result) == 0);
+size_t hash_of(const char* key, size_t bytes) {
+  uint64_t hash = 0, word;
+  for (size_t at = 0; at < bytes; at += sizeof word) {
+    std::memcpy(&word, key + at, sizeof word);
+    hash = ((hash << 5 | hash >> 59) ^ word) * 0x9e3779b97f4a7c15;
+  }
+  return hash >> 40;
 }
 
-struct Memory {
-  char* start = nullptr;
-  size_t bytes = 0;
-};
+// The place of the entry with this key, or else a free one, or else one to overwrite.
+Entry*& place_of(Replays& replays, const char* key, size_t bytes, bool& found) {
+  const size_t hash = hash_of(key, bytes);
+  Entry** spare = &replays.entries[(hash + replays.count % kProbes) % kPlaces];
+  for (size_t probe = 0; probe < kProbes; ++probe) {
+    Entry*& entry = replays.entries[(hash + probe) % kPlaces];
+    found = entry && size_t(entry->key_bytes) == bytes && std::memcmp(entry->key, key, bytes) == 0;
+    if (found) return entry;
+    if (!entry && *spare) spare = &entry;
+  }
+  return *spare;
+}
+
+void drop(Entry* entry) {
+  if (!entry) return;
+  PyObject* const keywords = entry->keywords;
+  Py_DECREF(entry->storage);
+  Py_DECREF(keywords);
+}
 
 class Key {
  public:
@@ -94,168 +73,123 @@ class Key {
 
   Memory memory[kArguments];
 
-  // Returns null, perhaps with an exception set, if the call has no key.
-  PyObject* of(PyObject* const* args) {
-    bool plain = add_option(args[kOptions]);
-    for (size_t i = kIn; plain && i < kArguments; ++i) {
-      if (args[i] == Py_None) {
-        plain = add('N');
-      } else if (i == kOut && args[i] == args[kIn]) {
-        plain = add('=');
-        memory[kOut] = memory[kIn];
-      } else {
-        plain = add_tensor(args[i], memory[i]);
-      }
+  const char* text() const { return reinterpret_cast<const char*>(words_); }
+  size_t bytes() const { return length_ * sizeof *words_; }
+
+  // Returns false, perhaps with an exception set, if the call has no key.
+  bool read(PyObject* const* args) {
+    for (size_t i = kIn; i < kArguments; ++i) {
+      const bool in_place = i == kOut && args[i] == args[kIn];
+      if (in_place) memory[kOut] = memory[kIn];
+      if (!(args[i] == Py_None ? add('N') : in_place ? add('=') : add_tensor(args[i], memory[i])))
+        return false;
     }
-    return plain ? PyBytes_FromStringAndSize(text_, static_cast<Py_ssize_t>(length_)) : nullptr;
+    return add_option(args[kRequest], true) && torch_is_plain();
   }
 
  private:
-  bool add(const void* data, size_t bytes) {
-    if (bytes > sizeof text_ - length_) return false;
-    std::memcpy(text_ + length_, data, bytes);
-    length_ += bytes;
+  bool add(char tag, uint64_t value = 0) {
+    if (length_ == kWords) return false;
+    words_[length_++] = value << 8 | static_cast<uint8_t>(tag);
     return true;
   }
 
-  template <class T>
-  bool add(T value) {
-    return add(&value, sizeof value);
+  bool add_bytes(const void* data, size_t bytes) {
+    const size_t words = (bytes + 7) / 8;
+    if (words == 0) return true;
+    if (words > kWords - length_) return false;
+    words_[length_ + words - 1] = 0;
+    std::memcpy(words_ + length_, data, bytes);
+    length_ += words;
+    return true;
   }
 
-  bool add_option(PyObject* option) {
-    if (option == Py_None) return add('N');
-    if (PyBool_Check(option)) return add(option == Py_True ? 'T' : 'F');
-    if (PyFloat_CheckExact(option)) return add('f') && add(PyFloat_AsDouble(option));
-    if (PyLong_CheckExact(option)) {
-      int overflow;
-      const long value = PyLong_AsLongAndOverflow(option, &overflow);
-      const auto narrow = static_cast<int32_t>(value);
-      return !overflow && value == narrow && add('i') && add(narrow);
-    }
+  // A ProcessGroup stands by its address: its entry's owner dies with it.
+  bool add_option(PyObject* option, bool may_spell) {
+    if (option == Py_None || PyBool_Check(option)) return add_address(option);
     if (PyUnicode_CheckExact(option)) {
       Py_ssize_t bytes;
       const char* text = PyUnicode_AsUTF8AndSize(option, &bytes);
-      return text && bytes < 128 && add('s') && add(static_cast<char>(bytes)) &&
-             add(text, static_cast<size_t>(bytes));
+      return text && add('s', bytes) && add_bytes(text, bytes);
     }
-    if (PyTuple_CheckExact(option)) return add_items(option);
-    if (PyList_CheckExact(option) || PyRange_Check(option)) {
-      const Owned items(PySequence_Tuple(option));
-      return items && add_items(items);
+    if (PyLong_CheckExact(option)) {
+      int overflow;
+      const long value = PyLong_AsLongAndOverflow(option, &overflow);
+      return !overflow && add('i') && add_bytes(&value, sizeof value);
     }
-    return add('@') && add(option);  // replay.py forgets everything before such an object dies.
+    if (PyTuple_CheckExact(option) || PyList_CheckExact(option)) {
+      const auto item = PyTuple_CheckExact(option) ? PyTuple_GetItem : PyList_GetItem;
+      const Py_ssize_t size = Py_SIZE(option);
+      if (!add('(', size)) return false;
+      for (Py_ssize_t i = 0; i < size; ++i)
+        if (const Owned next(Py_XNewRef(item(option, i))); !next || !add_option(next, may_spell))
+          return false;
+      return true;
+    }
+    if (PyFloat_CheckExact(option)) {
+      const double value = PyFloat_AsDouble(option);
+      return add('f') && add_bytes(&value, sizeof value);
+    }
+    if (PyObject_TypeCheck(option, reinterpret_cast<PyTypeObject*>(replays_.group_type)))
+      return add_address(option);
+    if (!may_spell) return false;
+    const Owned spelled(PyObject_CallFunctionObjArgs(replays_.spelling, option, nullptr));
+    return spelled && add('~') && add_option(spelled, false);
   }
 
-  bool add_items(PyObject* tuple) {
-    if (!add('(')) return false;
-    for (Py_ssize_t i = 0, size = PyTuple_Size(tuple); i < size; ++i)
-      if (!add_option(PyTuple_GetItem(tuple, i))) return false;
-    return add(')');
-  }
-
-  // In a view of freed storage, the address is just the view's offset. No offset reaches 16 TiB.
-  bool has_memory(PyObject* object, const DlTensor& tensor) const {
-    const uint64_t address = reinterpret_cast<uintptr_t>(tensor.data);
-    if (address >> 44) return true;
-    const Owned offset(
-        PyObject_CallFunctionObjArgs(replays_.field[kStorageOffset], object, nullptr));
-    return offset && address > PyLong_AsUnsignedLongLongMask(offset) * tensor.type_bits / 8;
-  }
+  bool add_address(const void* object) { return add('@', reinterpret_cast<uintptr_t>(object)); }
 
   bool add_tensor(PyObject* object, Memory& found) {
-    PyObject* const* field = replays_.field;
-    const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    DlTensor tensor;
-    if ((type != field[kTensor] && type != field[kParameter]) ||
-        replays_.exchange->view(object, &tensor) != 0 || tensor.device_type != kDlCpu ||
-        !has_memory(object, tensor))
+    DLTensor tensor;
+    if (!read_plain(object, tensor, found)) return false;
+    const auto [code, bits, lanes] = tensor.dtype;
+    if (!add('t', uint64_t(tensor.ndim) << 32 | uint32_t{lanes} << 16 | bits << 8 | code) ||
+        !add_bytes(tensor.shape, tensor.ndim * sizeof *tensor.shape))
       return false;
-    int64_t elements = 1;
-    for (int32_t dim = tensor.ndim; dim-- > 0; elements *= tensor.shape[dim])
-      if (tensor.shape[dim] != 1 && tensor.strides[dim] != elements) return false;
-    found = {tensor.data + tensor.byte_offset,
-             static_cast<size_t>(elements) * tensor.type_bits * tensor.type_lanes / 8};
-    if (tensor.type_bits <= 8) {  // DLPack cannot tell uint8 from uint4, for one.
-      const Owned dtype(PyObject_GetAttr(object, field[kDtype]));
-      if (!dtype || !add('d') || !add(static_cast<PyObject*>(dtype))) return false;
-    }
-    return add('t') && add(&tensor.ndim, 8) &&  // With the dtype, which follows it.
-           add(tensor.shape, static_cast<size_t>(tensor.ndim) * sizeof(int64_t)) &&
-           is_off(PyObject_CallFunctionObjArgs(field[kIsNeg], object, nullptr)) &&
-           (is_off(PyObject_GetAttr(object, field[kRequiresGrad])) ||
-            is_off(PyObject_CallNoArgs(field[kGradEnabled])));
+    if (bits > 8) return true;
+    const Owned dtype(dtype_of(object));  // DLPack cannot tell uint8 from uint4, for one.
+    return dtype && add_address(static_cast<PyObject*>(dtype));
   }
 
+  static constexpr size_t kWords = 640;  // Enough for a list of kMaxRanks.
   const Replays& replays_;
-  char text_[2048];
+  uint64_t words_[kWords];
   size_t length_ = 0;
 };
 
-// Whether nothing in torch is watching: each guard returns false, and each flag is at rest.
-bool torch_is_plain(const Replays& replays) {
-  PyObject *guards = replays.field[kGuards], *flags = replays.field[kFlags];
-  for (Py_ssize_t i = 0, size = PyTuple_Size(guards); i < size; ++i)
-    if (!is_off(PyObject_CallNoArgs(PyTuple_GetItem(guards, i)))) return false;
-  for (Py_ssize_t i = 0, size = PyTuple_Size(flags); i < size; i += 3)
-    if (PyDict_GetItem(PyTuple_GetItem(flags, i), PyTuple_GetItem(flags, i + 1)) !=
-        PyTuple_GetItem(flags, i + 2))
-      return false;
-  return true;
-}
-
-bool group_is_live(const Replays& replays, PyObject* entry) {
-  const Owned owner(PyObject_CallNoArgs(PyTuple_GetItem(entry, kOwner)));
-  return owner && PyDict_Contains(replays.field[kGroups], owner) == 1;
-}
-
-PyObject* new_output(const Replays& replays, PyObject* entry, char*& start) {
-  PyObject* out =
-      PyObject_CallObject(PyTuple_GetItem(entry, kAllocate), PyTuple_GetItem(entry, kLayout));
-  DlTensor tensor;
-  if (out && replays.exchange->view(out, &tensor) != 0) Py_CLEAR(out);
-  if (out) start = tensor.data + tensor.byte_offset;
-  return out;
+bool group_is_live(const Replays& replays, const Entry& entry) {
+  const Owned owner(PyObject_CallNoArgs(entry.owner));
+  return owner && PyDict_Contains(replays.live_groups, owner) == 1;
 }
 
 // Returns the engine's verdict, or None if it is another call's turn.
-PyObject* run_in_turn(Replays& replays, PyObject* entry, const Plan& plan, const Buffers& buffers) {
-  const Owned locked(
-      PyObject_CallFunctionObjArgs(PyTuple_GetItem(entry, kAcquire), Py_False, nullptr));
+PyObject* run_in_turn(Replays& replays, const Entry& entry, const Buffers& buffers) {
+  const Owned locked(PyObject_CallFunctionObjArgs(entry.acquire, Py_False, nullptr));
   if (locked != Py_True) return locked ? Py_NewRef(Py_None) : nullptr;
-  const bool next = PyObject_Size(PyTuple_GetItem(entry, kPending)) == 0;
+  const bool next = PyObject_Size(entry.pending) == 0;
   replays.count += next;
-  PyObject* verdict = next ? execute(engine_of(PyTuple_GetItem(entry, kEngine)), plan, buffers)
-                           : Py_NewRef(Py_None);
+  PyObject* verdict =
+      next ? execute(engine_of(entry.engine), entry.plan, buffers) : Py_NewRef(Py_None);
   PyObject *type, *error, *traceback;
   PyErr_Fetch(&type, &error, &traceback);
-  Py_XDECREF(PyObject_CallNoArgs(PyTuple_GetItem(entry, kRelease)));
+  Py_XDECREF(PyObject_CallNoArgs(entry.release));
   PyErr_Restore(type, error, traceback);
   return verdict;
 }
 
-PyObject* run_entry(Replays& replays, PyObject* entry, PyObject* const* args,
-                    const Memory* memory) {
-  Plan plan;
-  if (!unpack(PyTuple_GetItem(entry, kPlan), &plan, sizeof plan)) return nullptr;
-  Buffers buffers = {memory[kIn].start, memory[kOut].start, memory[kResidual].start,
-                     memory[kWeight].start, nullptr};
-  const bool given = args[kOut] != Py_None, norms = plan.kind == Kind::all_reduce_rmsnorm;
-  const Owned out(given ? Py_NewRef(args[kOut]) : new_output(replays, entry, buffers.out));
-  const Owned normed(norms && out ? new_output(replays, entry, buffers.normed) : nullptr);
+PyObject* run_entry(Replays& replays, const Entry& entry, PyObject* given, const Memory* memory) {
+  const bool fresh = given == Py_None, norms = entry.plan.kind == Kind::all_reduce_rmsnorm;
+  Buffers buffers = {memory[kIn].start,       memory[kOut].start,    fresh,
+                     memory[kResidual].start, memory[kWeight].start, nullptr};
+  const Owned out(fresh ? new_tensor(entry.layout, buffers.out) : Py_NewRef(given));
+  const Owned normed(norms && out ? new_tensor(entry.layout, buffers.normed) : nullptr);
   if (!out || (norms && !normed)) return nullptr;
 
-  const Owned verdict(run_in_turn(replays, entry, plan, buffers));
+  const Owned verdict(run_in_turn(replays, entry, buffers));
   if (verdict == Py_False)  // `fail` raises.
-    return PyObject_CallFunctionObjArgs(PyTuple_GetItem(entry, kFail),
-                                        PyTuple_GetItem(entry, kPlan), nullptr);
+    return PyObject_CallFunctionObjArgs(entry.fail, entry.packed_plan, nullptr);
   if (verdict != Py_True) return Py_XNewRef(static_cast<PyObject*>(verdict));
-  if (PyTuple_GetItem(entry, kBumps) == Py_True) {
-    const Owned tensors(PyTuple_Pack(1, args[kOut]));
-    if (!tensors || !Owned(PyObject_CallFunctionObjArgs(replays.field[kBumpVersion],
-                                                        static_cast<PyObject*>(tensors), nullptr)))
-      return nullptr;
-  }
+  if (entry.bumps && !increment_version(given)) return nullptr;
   return norms ? PyTuple_Pack(2, static_cast<PyObject*>(normed), static_cast<PyObject*>(out))
                : Py_NewRef(static_cast<PyObject*>(out));
 }
@@ -267,57 +201,90 @@ PyObject* none_despite_errors() {
 
 template <bool running>
 PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
-  Replays& replays = *reinterpret_cast<Replays*>(self);
+  Replays& replays = replays_of(self);
   if (count < 2 || count > kArguments) return PyErr_Format(PyExc_TypeError, "2 to 5 arguments");
-  if (running && PyDict_Size(replays.field[kEntries]) == 0) Py_RETURN_NONE;
   PyObject* args[kArguments];
   for (Py_ssize_t i = 0; i < kArguments; ++i) args[i] = i < count ? given[i] : Py_None;
   Key key(replays);
-  const Owned text(torch_is_plain(replays) ? key.of(args) : nullptr);
-  if (!text) return none_despite_errors();
-  if (!running) return Py_NewRef(static_cast<PyObject*>(text));
+  if (!key.read(args)) return none_despite_errors();
+  if (!running) return PyBytes_FromStringAndSize(key.text(), key.bytes());
 
-  const Owned entry(Py_XNewRef(PyDict_GetItem(replays.field[kEntries], text)));
+  bool found;
+  const Entry* const entry = place_of(replays, key.text(), key.bytes(), found);
   const Memory in = key.memory[kIn], out = key.memory[kOut];
-  const bool apart = args[kOut] == args[kIn] || in.start + in.bytes <= out.start ||
-                     out.start + out.bytes <= in.start;
-  if (!entry || !apart || !group_is_live(replays, entry)) return none_despite_errors();
-  return run_entry(replays, entry, args, key.memory);
+  const bool safe = in.start + in.bytes <= out.start || out.start + out.bytes <= in.start ||
+                    (in.start == out.start && in.bytes == out.bytes);
+  if (!found || !safe) Py_RETURN_NONE;
+  const Owned storage(Py_NewRef(entry->storage)), keywords(Py_NewRef(entry->keywords));
+  if (!group_is_live(replays, *entry)) return none_despite_errors();
+  return run_entry(replays, *entry, args[kOut], key.memory);
+}
+
+// Until an entry exists, as in a process that only has device tensors, it reads nothing.
+PyObject* run(PyObject* self, PyObject* const* given, Py_ssize_t count) {
+  if (!replays_of(self).any) Py_RETURN_NONE;
+  return with_key<true>(self, given, count);
+}
+
+PyObject* remember(PyObject* self, PyObject* args, PyObject* keywords) {
+  static const char* names[] = {"key",     "engine",  "plan", "layout", "owner", "acquire",
+                                "release", "pending", "fail", "bumps",  nullptr};
+  Entry made;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "y#OOOOOOOOp", const_cast<char**>(names),
+                                   &made.key, &made.key_bytes, &made.engine, &made.packed_plan,
+                                   &made.layout, &made.owner, &made.acquire, &made.release,
+                                   &made.pending, &made.fail, &made.bumps) ||
+      !unpack(made.packed_plan, &made.plan, sizeof made.plan))
+    return nullptr;
+  const Owned storage(PyByteArray_FromStringAndSize(nullptr, sizeof made));
+  const Owned owned(storage ? PyDict_Copy(keywords) : nullptr);
+  if (!owned) return nullptr;
+  made.storage = Py_NewRef(static_cast<PyObject*>(storage));
+  made.keywords = Py_NewRef(static_cast<PyObject*>(owned));
+  bool found;
+  Entry*& place = place_of(replays_of(self), made.key, made.key_bytes, found);
+  drop(std::exchange(place, new (PyByteArray_AsString(storage)) Entry(made)));
+  replays_of(self).any = true;
+  Py_RETURN_NONE;
+}
+
+PyObject* forget(PyObject* self, PyObject* owner) {
+  for (Entry*& entry : replays_of(self).entries)
+    if (entry && (owner == Py_None || entry->owner == owner)) drop(std::exchange(entry, nullptr));
+  Py_RETURN_NONE;
 }
 
 PyObject* count(PyObject* self, PyObject*) {
-  return PyLong_FromUnsignedLongLong(reinterpret_cast<Replays*>(self)->count);
+  return PyLong_FromUnsignedLongLong(replays_of(self).count);
 }
 
-PyObject* new_replays(PyTypeObject* type, PyObject* setup, PyObject*) {
-  if (PyTuple_Size(setup) != kSetupSize) return PyErr_Format(PyExc_TypeError, "bad set-up");
-  const auto* exchange = static_cast<const DlExchange*>(
-      PyCapsule_GetPointer(PyTuple_GetItem(setup, kExchange), "dlpack_exchange_api"));
-  if (!exchange) return nullptr;
-  if (exchange->major != 1 || !exchange->view)
-    return PyErr_Format(PyExc_ValueError, "an unknown DLPack exchange table");
-  auto* replays = reinterpret_cast<Replays*>(PyType_GenericAlloc(type, 0));
-  if (!replays) return nullptr;
-  replays->setup = Py_NewRef(setup);
-  for (Py_ssize_t i = 0; i < kSetupSize; ++i) replays->field[i] = PyTuple_GetItem(setup, i);
-  replays->exchange = exchange;
-  return &replays->base;
+PyObject* new_replays(PyTypeObject* type, PyObject* args, PyObject*) {
+  PyObject *live_groups, *group_type, *spelling;
+  if (!PyArg_ParseTuple(args, "O!O!O", &PyDict_Type, &live_groups, &PyType_Type, &group_type,
+                        &spelling))
+    return nullptr;
+  PyObject* self = PyType_GenericAlloc(type, 0);
+  if (!self) return nullptr;
+  replays_of(self).live_groups = Py_NewRef(live_groups);
+  replays_of(self).group_type = Py_NewRef(group_type);
+  replays_of(self).spelling = Py_NewRef(spelling);
+  return self;
 }
 
 void free_replays(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
-  Py_DECREF(reinterpret_cast<Replays*>(self)->setup);
+  Py_DECREF(forget(self, Py_None));
+  Py_DECREF(replays_of(self).live_groups);
+  Py_DECREF(replays_of(self).group_type);
+  Py_DECREF(replays_of(self).spelling);
   PyObject_Free(self);
   Py_DECREF(type);
 }
 
-template <class Function>
-PyCFunction fast(Function* function) {
-  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-}
-
-PyMethodDef methods[] = {{"run", fast(with_key<true>), METH_FASTCALL, nullptr},
-                         {"key", fast(with_key<false>), METH_FASTCALL, nullptr},
+PyMethodDef methods[] = {{"run", as_method(run), METH_FASTCALL, nullptr},
+                         {"key", as_method(with_key<false>), METH_FASTCALL, nullptr},
+                         {"remember", as_method(remember), METH_VARARGS | METH_KEYWORDS, nullptr},
+                         {"forget", forget, METH_O, nullptr},
                          {"count", count, METH_NOARGS, nullptr},
                          {}};
 

@@ -8,15 +8,15 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import all_reduce_hbm as ar
-from all_reduce_hbm.groups import members_of
-from all_reduce_hbm.registry import communicator_of
+from all_reduce_hbm.core.group import members_of
+from all_reduce_hbm.core.registry import communicator_of
 from harness import say
 
 
 def count(rank: int, size: int, folder: str) -> None:
     os.sched_getaffinity = lambda _: {rank}  # Plan as on a machine with a core for each rank.
     ar.init_process_group(store=dist.FileStore(f"{folder}/store", size), rank=rank, world_size=size)
-    route = communicator_of(members_of(None)).agreement.shm
+    route = communicator_of(members_of(None)).agreement().shm
     assert route is not None
     for kib in (1, 8, 1024, 16384):
         x, before = (

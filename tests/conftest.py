@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ranks import ROOT, STAND_IN, Ranks, stand_in, tiny_slots
+from ranks import ROOT, STAND_IN, Ranks, stand_in, tiny_slots, two_ranks_a_host
 from support import command, require
 
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Saves inductor half a minute of probing the CPU.
@@ -14,6 +14,7 @@ KINDS = {
     "tiny": {"setup": tiny_slots},
     "dist": {"env": {"ALL_REDUCE_HBM_ROUTE": "dist"}},
     "nki": {"backend": "neuron", "setup": stand_in},
+    "staged": {"setup": two_ranks_a_host},
     "backend": {"backend": "shm"},
 }
 

@@ -12,6 +12,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -124,6 +125,15 @@ def tiny_slots():
 
     attach.SLOT_BYTES, attach.CHUNK_BYTES, attach.CELL_BYTES = 3072, 1024, 64
     attach.ONE_SHOT_BYTES = attach.CROWDED_ONE_SHOT_BYTES = 384
+
+
+def two_ranks_a_host():
+    """Hosts without root: each pair of ranks looks for mailboxes under names of its own."""
+    from all_reduce_hbm.routes.shm import attach, segment
+
+    host, fresh = f"{my_rank() // 2:04x}", segment.secrets.token_hex
+    segment.secrets = mock.Mock(wraps=segment.secrets, token_hex=lambda n: fresh(n) + host)
+    attach.reachable = lambda name: name.endswith(host) and segment.reachable(name)
 
 
 def stand_in():

@@ -1,4 +1,4 @@
-"""The public names and signatures. A release may add to these, and change none."""
+"""The public names and signatures of release 6169c28. Later ones only add optional keywords."""
 
 import inspect
 import re
@@ -33,6 +33,11 @@ explain(x, ranks=None, *, collective='all_reduce', **options)
 stats()
 init_process_group(backend=None, **kwargs)
 """
+ADDED = {
+    **dict.fromkeys(["all_gather", "gather_from_group", "reduce_scatter"], "out"),
+    **dict.fromkeys(["all_to_all", "broadcast"], "out"),
+    "parallelize": "plan",
+}
 ERRORS = ["PeerLostError", "CollectiveTimeoutError", "MismatchError"]
 
 
@@ -46,7 +51,9 @@ def test_names_and_signatures():
         bare = [
             p.replace(annotation=p.empty) for p in inspect.signature(target).parameters.values()
         ]
-        assert str(inspect.Signature(bare)) == expected, name
+        added = [p for p in bare if p.name == ADDED.get(name)]
+        assert all(p.kind == p.KEYWORD_ONLY and p.default is None for p in added), name
+        assert str(inspect.Signature([p for p in bare if p not in added])) == expected, name
 
 
 def test_errors_and_route_names():

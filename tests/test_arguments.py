@@ -45,7 +45,6 @@ CASES = {
         "no memory",
         lambda: torch.func.functionalize(lambda y: ar.all_reduce(y[6:]))(torch.ones(12, 2)),
     ),
-    "vmap": (TypeError, "vmap", lambda: torch.vmap(ar.all_reduce)(x[None])),
     "outsider": (ValueError, r"rank 0 is not in ranks \[1, 2\]", lambda: ar.all_reduce(x, [1, 2])),
     "non-member": (ValueError, "not in this process group", lambda: ar.all_reduce(x, -100)),
     "duplicate": (ValueError, "duplicates.*rank 1", lambda: ar.all_reduce(x, [0, 1, 1])),

@@ -148,35 +148,6 @@ def test_nan_wins_and_avg_does_not_overflow(on, route):
     on(route, 3, special_values, route)
 
 
-def outputs(route):
-    rank, size = dist.get_rank(), dist.get_world_size()
-    xs = [data(peer, (128, 6), kind="exact") for peer in range(size)]
-    total = answer("all_reduce", xs, rank)
-    for _ in range(2):
-        with taking(route):
-            x = xs[rank].to(device(), copy=True)
-            version = x._version
-            assert ar.all_reduce(x, out=x) is x
-            assert x._version > version
-            assert_same(x, total)
-
-            x, wide = xs[rank].to(device()), torch.full((128, 12), 99.0).to(device())
-            ar.all_reduce(x, out=wide[:, ::2])
-            assert_same(wide[:, ::2], total)
-            assert (wide.cpu()[:, 1::2] == 99).all()
-
-            out = torch.empty_like(x)
-            first = ar.all_reduce(x)
-            assert ar.all_reduce(x * 2, out=out) is out
-            assert_same(out, total * 2)
-            assert_same(first, total)
-
-
-@pytest.mark.parametrize("route", ["shm", "dist", NKI])
-def test_out_and_in_place(on, route):
-    on(route, 2, outputs, route)
-
-
 def lazy_tensors(route):
     from torch.distributed._functional_collectives import all_reduce as functional
 

@@ -93,19 +93,19 @@ def test_no_collective_is_dropped_merged_or_reordered(on):
 
 
 def opcheck():
-    from all_reduce_hbm import tracing
-    from all_reduce_hbm.tp import ops
+    from all_reduce_hbm.core.compile import collective
+    from all_reduce_hbm.tp import matmul, rmsnorm
 
     x, w = data(dist.get_rank(), (4, 6)), data(0, (6, 6))
     group = [0, 1], dist.get_rank(), dist.group.WORLD.group_name
     cases = [
         *(
-            (tracing.collective, (x.T, *group, name, "sum", 0, 0))
+            (collective, (x.T, *group, name, "sum", 0, 0))
             for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
         ),
-        (ops.all_gather_matmul, (x, [w], *group, 0, True)),
-        (ops.matmul_reduce_scatter, (x, w, *group, 1, "avg")),
-        (ops.all_reduce_rmsnorm, (x, None, w[0], *group, 1e-6)),
+        (matmul.gather_matmul, (x, [w], *group, 0, True)),
+        (matmul.matmul_scatter, (x, w, *group, 1, "avg")),
+        (rmsnorm.rmsnorm, (x, None, w[0], *group, 1e-6)),
     ]
     for op, arguments in cases:
         with taking("shm"):

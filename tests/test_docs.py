@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from all_reduce_hbm.settings import PREFIX, Settings
+from all_reduce_hbm.core.settings import PREFIX, Settings
 from oracle import assert_same, reduced
 from ranks import ROOT, Ranks, stand_in
 from support import TORCHRUN, command

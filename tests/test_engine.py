@@ -187,12 +187,12 @@ def replays():
     x = torch.ones(7, 3)
     for ranks in (None, [0, 1], dist.group.WORLD):
         ar.all_reduce(x, ranks)
-        checked, collectives.checked = collectives.checked, None
+        bind, collectives.bind = collectives.bind, None
         try:
             with taking("shm"):
                 assert (ar.all_reduce(x, ranks) == 2).all()
         finally:
-            collectives.checked = checked
+            collectives.bind = bind
 
 
 def test_a_repeated_call_skips_the_python_checks(on):

@@ -14,16 +14,16 @@ import torch
 import torch.distributed as dist
 
 import all_reduce_hbm as ar
-from all_reduce_hbm import handshake, registry
-from all_reduce_hbm.groups import members_of
-from all_reduce_hbm.tp import overlap
+from all_reduce_hbm.core import registry, rendezvous
+from all_reduce_hbm.core.group import members_of
+from all_reduce_hbm.routes import overlap
 from oracle import COLLECTIVES, assert_same, data
 from ranks import DIED, Ranks, init, my_rank, stand_in, tiny_slots
 from support import TORCHRUN, command, taking
 
 
 def shm_route():
-    return registry.communicator_of(members_of(None)).agreement.shm
+    return registry.communicator_of(members_of(None)).agreement().shm
 
 
 def call(collective="all_reduce", count=6):
@@ -88,10 +88,10 @@ def test_a_rank_that_exits_is_named_in_every_collective(collective):
 
 
 def die_in_round(number):
-    share, rounds = handshake.Handshake.share, iter(range(9))
+    share, rounds = rendezvous.Handshake.share, iter(range(9))
     if number < 0:
         os._exit(1)
-    handshake.Handshake.share = lambda *args: (
+    rendezvous.Handshake.share = lambda *args: (
         os._exit(1) if next(rounds) == number else share(*args)
     )
     call()
@@ -179,11 +179,12 @@ def test_ranks_that_disagree_all_see_each_call_and_recover_with_a_new_group():
 
 
 def on_other_devices():
+    ar.explain(torch.ones(1).to("neuron"))
     return failing(ar.all_reduce, torch.ones(6, 6).to("neuron" if my_rank() else "cpu"))
 
 
 def test_a_call_that_goes_to_dist_is_compared_too():
-    with Ranks(2, "neuron", setup=stand_in) as ranks:
+    with Ranks(2, "neuron", {"ALL_REDUCE_HBM_CHECK": 1}, stand_in) as ranks:
         assert_all(ranks.run(on_other_devices), ar.MismatchError, "route=dist")
 
 

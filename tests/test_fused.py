@@ -9,9 +9,11 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
+from all_reduce_hbm.core.group import members_of
+from all_reduce_hbm.core.registry import communicator_of
+from all_reduce_hbm.routes import overlap
 from all_reduce_hbm.routes.dist import DistRoute
 from all_reduce_hbm.routes.shm.route import ShmRoute
-from all_reduce_hbm.tp import overlap
 from oracle import assert_same, data, reduced
 from support import device, taking
 
@@ -26,8 +28,11 @@ def in_pieces(route, method):
     kind = ShmRoute if route == "shm" else DistRoute
     spy = mock.patch.object(kind, method, autospec=True, side_effect=getattr(kind, method))
     limits = mock.patch.multiple(overlap, MIN_ROWS=1, MIN_COLUMNS=1, MIN_PRODUCT_BYTES=1)
+    bound = communicator_of(members_of(None)).bind
+    bound.cache_clear()
     with limits, spy as called, taking(route):
         yield
+    bound.cache_clear()
     assert called.called
 
 

@@ -1,72 +1,12 @@
-"""Gradients against one process's autograd over all ranks' inputs."""
+"""Gradients of several calls together. test_routes.py has each call's own."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
 
 import all_reduce_hbm as ar
 from oracle import data
-from support import device, taking
-
-# For each pair: ours, every rank's result from every rank's input, and whether all ranks go on
-# alike, in which case the loss counts once.
-PAIRS = {
-    "all_reduce": (ar.all_reduce, lambda xs: [sum(xs)] * len(xs), True),
-    "in place": (lambda x: ar.all_reduce(y := x * 1, out=y), lambda xs: [sum(xs)] * len(xs), True),
-    "NkiAllReduce": (ar.NkiAllReduce.apply, lambda xs: [sum(xs)] * len(xs), True),
-    "avg": (lambda x: ar.all_reduce(x, op="avg"), lambda xs: [sum(xs) / len(xs)] * len(xs), True),
-    "gather_from_group": (ar.gather_from_group, lambda xs: [torch.cat(xs, -1)] * len(xs), True),
-    "all_gather": (
-        lambda x: ar.all_gather(x, dim=1),
-        lambda xs: [torch.cat(xs, 1)] * len(xs),
-        False,
-    ),
-    "reduce_scatter": (ar.reduce_scatter, lambda xs: sum(xs).chunk(len(xs)), False),
-    "reduce_scatter avg": (
-        lambda x: ar.reduce_scatter(x, dim=-1, op="avg"),
-        lambda xs: (sum(xs) / len(xs)).chunk(len(xs), -1),
-        False,
-    ),
-    "all_to_all": (
-        ar.all_to_all,
-        lambda xs: [torch.cat([x.chunk(len(xs))[r] for x in xs]) for r in range(len(xs))],
-        False,
-    ),
-}
-
-
-def pair_matches(route, name):
-    ours, whole, alike = PAIRS[name]
-    rank, size = dist.get_rank(), dist.get_world_size()
-    xs = [data(peer, (128 * size, size * 2)).requires_grad_() for peer in range(size)]
-    ys = whole([x.sin() for x in xs])
-    upstreams = [data(0 if alike else peer, ys[0].shape[::-1], seed=1).T for peer in range(size)]
-    counted = 1 if alike else size
-    torch.autograd.backward(list(ys[:counted]), upstreams[:counted])
-    if route == "nki" and ("avg" in name or name == "all_to_all"):
-        route = None  # Some of these go to dist.
-
-    def step(x):
-        return ours(x.sin())
-
-    for run in (
-        step,
-        *(lambda x, r=r: checkpoint(step, x, use_reentrant=r) for r in (False, True)),
-    ):
-        x, before = xs[rank].detach().to(device()).requires_grad_(), ar.stats()
-        y = run(x)
-        y.backward(upstreams[rank].to(device()))
-        taken = {name for name, count in ar.stats().items() if count > before[name]}
-        assert taken == {route} if route else "dist" in taken
-        torch.testing.assert_close(y.detach().cpu(), ys[rank])
-        torch.testing.assert_close(x.grad.cpu(), xs[rank].grad)
-
-
-@pytest.mark.parametrize("name", PAIRS)
-@pytest.mark.parametrize("route", ["shm", "dist", pytest.param("nki", marks=pytest.mark.neuron)])
-def test_each_pair(on, route, name):
-    on(route, 3, pair_matches, route, name)
+from support import taking
 
 
 def mlp(route, autocast):

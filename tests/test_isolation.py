@@ -195,7 +195,7 @@ def pry(owner, user):
     os.seteuid(user)
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect("\0" + names[0][1:])
-        socket.send_fds(connection, [b"s"], [os.memfd_create("decoy")])
+        socket.send_fds(connection, [b"s"], [native.core.sealed_memfd(1)])
         with contextlib.suppress(ConnectionError):
             return socket.recv_fds(connection, 64, 4)[1]
     return []

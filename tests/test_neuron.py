@@ -242,7 +242,7 @@ def import_then_start():
     for name in [name for name in sys.modules if name.startswith("all_reduce_hbm")]:
         del sys.modules[name]
     import all_reduce_hbm
-    from all_reduce_hbm.backend.launch import default_backend
+    from all_reduce_hbm.launch import default_backend
 
     assert not torch.neuron.started
     init(default_backend())

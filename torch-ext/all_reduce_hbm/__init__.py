@@ -14,15 +14,15 @@ from .collectives import (
     explain,
     gather_from_group,
     reduce_scatter,
+    stats,
 )
 from .errors import CollectiveError, CollectiveTimeoutError, MismatchError, PeerLostError
-from .records import stats
-from .tp.fused import all_gather_matmul, matmul_reduce_scatter
+from .tp.matmul import all_gather_matmul, matmul_reduce_scatter
 from .tp.rmsnorm import all_reduce_rmsnorm
 
 if _TYPING:
     from . import layers
-    from .backend.launch import init_process_group
+    from .launch import init_process_group
     from .tp.linear import ColumnParallelLinear, RowParallelLinear
     from .tp.models import parallelize
     from .tp.whole import clip_grad_norm_, full_state_dict
@@ -55,7 +55,7 @@ __all__ = [
 ]
 
 _ON_FIRST_USE = {
-    "init_process_group": ".backend.launch",
+    "init_process_group": ".launch",
     "ColumnParallelLinear": ".tp.linear",
     "RowParallelLinear": ".tp.linear",
     "parallelize": ".tp.models",

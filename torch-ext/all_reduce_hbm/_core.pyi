@@ -11,6 +11,10 @@ from torch import Tensor
 PROTOCOL: int
 MAX_RANKS: int
 
+def sealed_memfd(nbytes: int, /) -> int: ...
+def use_torch(**names: object) -> None:
+    """See core/replay.py and tensors.h."""
+
 def header_bytes(size: int, /) -> int: ...
 def isa(index: int, /) -> str | None:
     """The instruction sets that this CPU has, best first; None past the last."""
@@ -56,6 +60,7 @@ class Engine:
         plan: bytes,
         x: int = 0,
         out: int = 0,
+        fresh: bool = False,
         residual: int = 0,
         weight: int = 0,
         normed: int = 0,
@@ -64,6 +69,7 @@ class Engine:
     def run_uneven(self, plan: bytes, x: int, out: int, spans: bytes, /) -> bool: ...
     def reduce_rows(
         self,
+        *,
         first: int,
         rank_stride: int,
         in_stride: int,
@@ -73,25 +79,28 @@ class Engine:
         row_bytes: int,
         type: int,
         op: int,
-        /,
     ) -> bool: ...
     def post(self) -> None: ...
     def wait(self) -> bool: ...
     def abandon(self) -> None: ...
     def set_timeout(self, seconds: float, /) -> None: ...
-    def failure(self) -> tuple[int, int, int, bytes, bytes, bytes]:
-        """The fault, its reporter, the call's number, a flag for each blamed rank, each rank's
-        fingerprint, and the `Dispute` of an uneven all-to-all."""
+    def failure(self) -> dict[str, Any]:
+        """The `fault`, its `reporter`, the call's `number`, `flags` for the blamed ranks, all
+        ranks' `fingerprints`, and the `dispute` of an uneven all-to-all."""
 
     def traffic(self) -> tuple[int, int, int]:
         """Steps taken, and bytes written to and read from the segment."""
 
 class Replays:
-    """See replay.py. `tensors` is x, and optionally out, residual and weight."""
+    """See core/replay.py. `tensors` is x, and optionally out, residual and weight."""
 
-    def __init__(self, *setup: object) -> None: ...
-    def key(self, options: object, /, *tensors: object) -> bytes | None: ...
-    def run(self, options: object, /, *tensors: object) -> Any: ...
+    def __init__(self, live_groups: object, group_type: type, spelling: object, /) -> None: ...
+    def key(self, request: object, /, *tensors: object) -> bytes | None: ...
+    def run(self, request: object, /, *tensors: object) -> Any: ...
+    def remember(self, **entry: object) -> None: ...
+    def forget(self, owner: object, /) -> None:
+        """The entries of this owner; for None, all."""
+
     def count(self) -> int: ...
 
 class Decode:

@@ -1,24 +1,30 @@
-"""The public collectives: check the arguments, then run the call, with autograd if it needs that.
+"""The public collectives: look the call's signature up, and run what is bound to it.
 
 `ranks` is None for the world, a list of global ranks, a partition such as [[0, 1], [2, 3]], a
 ProcessGroup or a 1-D DeviceMesh. All members call, in the same order, and nobody else does. `lnc`
 is Trainium's logical NeuronCore count, detected when None. N is the number of ranks in the group.
+The result is a new tensor, or `out` if that is given.
 """
 
-from typing import Any
+import inspect
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import autograd
-from .calls import COLLECTIVES, Call
-from .checks import check_no_grad, check_tensor, checked, checked_members, needs_grad
-from .dispatch import run
-from .groups import Ranks
-from .registry import communicator_of
-from .replay import replay
-from .routing import Explanation
-from .tensors import check_out
+from ._torch import are_transforms_active, in_dual_level
+from .core import compile, replay
+from .core.binding import bind
+from .core.checks import Request, check_no_grad, check_tensor, checked, needs_grad
+from .core.communicator import counts
+from .core.group import Ranks, members_of
+from .core.registry import communicator_of
+from .core.replay import replay as replayed
+from .core.tensors import check_out, plain, writable
+from .routes.base import COLLECTIVES, Call, result_shape
+from .routes.shm.route import ShmRoute
 
 
 def all_reduce(
@@ -32,23 +38,14 @@ def all_reduce(
 ) -> Tensor:
     """Return op(x on rank 0, ..., x on rank N - 1), elementwise, for op in sum, avg, max, min.
 
-    The result is a new tensor unless `out` is given; `out=x` works in place. The backward of sum
-    is the identity, and that of avg divides by N. On Trainium, `retile=True` sends any multiple
-    of 128 elements to the kernel, whatever its row count, at one compile for each size.
+    `out=x` works in place. The backward of sum is the identity, and that of avg divides by N. On
+    Trainium, `retile=True` sends any multiple of 128 elements to the kernel, whatever its row
+    count, at one compile for each size.
     """
-    options = "all_reduce", ranks, lnc, op, retile
-    if not is_dynamo_compiling() and (y := replay(options, x, out)) is not None:
+    request = "all_reduce", ranks, lnc, op, retile
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
-    members, call = checked("all_reduce", x, ranks, lnc, op=op, retile=retile)
-    if out is not None:
-        check_tensor("out", out)
-        check_out(out, x)
-    if not needs_grad(x, out):
-        return run(x, members, call, out, options)
-    if op in ("max", "min"):
-        check_no_grad(x, f"op={op!r}")
-    y = autograd.AllReduce.apply(x, members, call)
-    return y if out is None else out.copy_(y)
+    return _collective(autograd.AllReduce, request, x, out)
 
 
 def copy_to_group(x: Tensor, ranks: Ranks = None) -> Tensor:
@@ -57,62 +54,111 @@ def copy_to_group(x: Tensor, ranks: Ranks = None) -> Tensor:
     Put it before a column-parallel matmul, where each rank uses the same `x` differently.
     """
     check_tensor("x", x)
-    members = checked_members(ranks)
-    if not needs_grad(x):
+    members = members_of(ranks)
+    if not (needs_grad(x) or are_transforms_active()):
         return x
     return autograd.CopyToGroup.apply(x, members, Call("all_reduce", partition=members.partition))
 
 
-def all_gather(x: Tensor, ranks: Ranks = None, lnc: int | None = None, *, dim: int = 0) -> Tensor:
+def all_gather(
+    x: Tensor,
+    ranks: Ranks = None,
+    lnc: int | None = None,
+    *,
+    dim: int = 0,
+    out: Tensor | None = None,
+) -> Tensor:
     """Return cat([x on rank 0, ..., x on rank N - 1], dim). A 0-dim `x` counts as one element.
 
     The backward is `reduce_scatter`: use it where each rank goes on differently.
     """
-    return _gather(autograd.AllGather, x, ranks, lnc, dim)
+    request = "all_gather", ranks, lnc, "sum", False, dim
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
+        return y
+    return _collective(autograd.AllGather, request, x, out)
 
 
-def gather_from_group(x: Tensor, ranks: Ranks = None, *, dim: int = -1) -> Tensor:
+def gather_from_group(
+    x: Tensor, ranks: Ranks = None, *, dim: int = -1, out: Tensor | None = None
+) -> Tensor:
     """Like `all_gather`, but the backward keeps this rank's own slice of the gradient.
 
     Use it where all ranks go on alike, as after the output head.
     """
-    return _gather(autograd.GatherFromGroup, x, ranks, None, dim)
+    request = "all_gather", ranks, None, "sum", False, dim
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
+        return y
+    return _collective(autograd.GatherFromGroup, request, x, out)
 
 
 def reduce_scatter(
-    x: Tensor, ranks: Ranks = None, lnc: int | None = None, *, dim: int = 0, op: str = "sum"
+    x: Tensor,
+    ranks: Ranks = None,
+    lnc: int | None = None,
+    *,
+    dim: int = 0,
+    op: str = "sum",
+    out: Tensor | None = None,
 ) -> Tensor:
     """Return all_reduce(x, op=op).chunk(N, dim)[this rank]. The backward is `all_gather`."""
-    options = "reduce_scatter", ranks, lnc, dim, op
-    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
+    request = "reduce_scatter", ranks, lnc, op, False, dim
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
-    members, call = checked("reduce_scatter", x, ranks, lnc, op=op, dim=dim)
-    if not needs_grad(x):
-        return run(x, members, call, None, options)
-    if op in ("max", "min"):
-        check_no_grad(x, f"op={op!r}")
-    return autograd.ReduceScatter.apply(x, members, call)
+    return _collective(autograd.ReduceScatter, request, x, out)
 
 
-def all_to_all(x: Tensor, ranks: Ranks = None, lnc: int | None = None) -> Tensor:
+def all_to_all(
+    x: Tensor, ranks: Ranks = None, lnc: int | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """Return cat([x.chunk(N)[this rank] on each rank]). It is its own backward."""
-    options = "all_to_all", ranks, lnc
-    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
+    request = "all_to_all", ranks, lnc
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
-    members, call = checked("all_to_all", x, ranks, lnc)
-    if not needs_grad(x):
-        return run(x, members, call, None, options)
-    return autograd.AllToAll.apply(x, members, call)
+    return _collective(autograd.AllToAll, request, x, out)
 
 
-def broadcast(x: Tensor, src: int, ranks: Ranks = None) -> Tensor:
+def broadcast(x: Tensor, src: int, ranks: Ranks = None, *, out: Tensor | None = None) -> Tensor:
     """Return a copy of the `x` of global rank `src`. The others' `x` gives the shape and dtype."""
-    options = "broadcast", ranks, src
-    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
+    request = "broadcast", ranks, None, "sum", False, 0, src
+    if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
-    members, call = checked("broadcast", x, ranks, src=src)
-    check_no_grad(x, "broadcast")
-    return run(x, members, call, None, options)
+    return _collective(autograd.Pair, request, x, out)
+
+
+def _collective(pair: Any, request: Request, x: Tensor, out: Tensor | None) -> Tensor:
+    members, call, run, _ = bind(x, request)
+    if in_dual_level() or are_transforms_active():
+        check_tensor("x", x)
+        run = None
+    if out is not None:
+        check_tensor("out", out)
+        check_out(out, x, result_shape(call, x.shape, members.size))
+    differentiated = (x.requires_grad or (out is not None and out.requires_grad)) and (
+        is_grad_enabled()
+    )
+    if run is None or differentiated:
+        if call.collective == "broadcast" or call.op in ("max", "min"):
+            check_no_grad(x, call.collective if call.op == "sum" else f"op={call.op!r}")
+        through = pair.apply if differentiated or are_transforms_active() else compile.run
+        y = through(x, members, call)
+        return y if out is None else out.copy_(y)
+    if out is None:
+        y = run(plain(x))
+    elif writable(out):
+        run(plain(x), out.data)
+        increment_version(y := out)
+    else:
+        y = out.copy_(run(plain(x)))
+    if x.is_cpu:
+        replay.remember(request, communicator_of(members), call, x, out, bumps=out is not None)
+    return y
+
+
+class Explanation(NamedTuple):
+    """A call's route (nki, shm, staged, dist or local), and why it takes that one."""
+
+    route: str
+    reason: str
 
 
 def explain(
@@ -122,36 +168,32 @@ def explain(
 
     No tensor is sent, but all members must call it, since it may be the group's first use.
     """
-    if collective not in _OPTIONS:
-        raise ValueError(f"collective must be one of {', '.join(_OPTIONS)}, not {collective!r}")
-    if unknown := sorted(set(options) - set(_OPTIONS[collective])):
+    known = *COLLECTIVES, "gather_from_group", "all_gather_matmul"
+    if collective not in known:
+        raise ValueError(f"collective must be one of {', '.join(known)}, not {collective!r}")
+    fused = collective == "all_gather_matmul"
+    names = ("bs", "gather_dim", "return_a") if fused else _options_of(globals()[collective])
+    if unknown := sorted(options.keys() - set(names)):
         raise TypeError(f"{collective} has no option {unknown[0]!r}")
     options.pop("out", None)
-    if collective not in COLLECTIVES:
-        collective, options = "all_gather", {"dim": -1, **options}
-    if collective == "broadcast" and "src" not in options:
-        options["src"] = checked_members(ranks).ranks[0]
-    members, call = checked(collective, x, ranks, **options)
-    return communicator_of(members).explain(call, x.shape or (1,), x.dtype, x.device)
+    if collective == "broadcast":
+        options.setdefault("src", members_of(ranks).ranks[0])
+    if fused:
+        members, call = checked(x, "all_gather", ranks, dim=options.get("gather_dim", 0))
+        operands = bool(options.get("return_a", True)), *(b.shape[1] for b in options.get("bs", ()))
+        call = call._replace(collective=collective, operands=operands)
+    elif collective == "gather_from_group":
+        members, call = checked(x, "all_gather", ranks, dim=options.get("dim", -1))
+    else:
+        members, call = checked(x, collective, ranks, **options)
+    route, reason, _ = communicator_of(members).choose(call, x.shape, x.dtype, x.device.type)
+    return Explanation(route.name, reason)
 
 
-_OPTIONS = {
-    "all_reduce": ("lnc", "op", "out", "retile"),
-    "all_gather": ("lnc", "dim"),
-    "gather_from_group": ("dim",),
-    "reduce_scatter": ("lnc", "dim", "op"),
-    "all_to_all": ("lnc",),
-    "broadcast": ("src",),
-}
+def stats() -> dict[str, int]:
+    """Return how many calls each route has been given in this process."""
+    return {**counts, ShmRoute.name: counts[ShmRoute.name] + replay.count()}
 
 
-def _gather(pair: Any, x: Tensor, ranks: Ranks, lnc: int | None, dim: int) -> Tensor:
-    options = "all_gather", ranks, lnc, dim
-    if not is_dynamo_compiling() and (y := replay(options, x)) is not None:
-        return y
-    members, call = checked("all_gather", x, ranks, lnc, dim=dim)
-    if x.ndim == 0:
-        x = x[None]
-    if not needs_grad(x):
-        return run(x, members, call, None, options)
-    return pair.apply(x, members, call)
+def _options_of(function: Any) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name not in ("x", "ranks")]

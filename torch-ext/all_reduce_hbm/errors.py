@@ -1,7 +1,7 @@
 """The errors that a collective raises when its group fails, and warnings that are given once."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class CollectiveError(RuntimeError):
@@ -27,14 +27,15 @@ class AbsentError(PeerLostError, CollectiveTimeoutError):
 class FirstFailure:
     """Keeps a group's first error as text: its traceback would keep tensors and groups alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
         self._kept: tuple[type[CollectiveError], str] | None = None
 
-    def keep(self, error: BaseException, rank: int) -> None:
+    def keep(self, error: BaseException) -> None:
         if self._kept is None and isinstance(error, CollectiveError):
             self._kept = type(error), str(error)
         elif self._kept is None:
-            self._kept = PeerLostError, f"rank {rank} left a call half way, with {error!r}"
+            self._kept = PeerLostError, f"rank {self._rank} left a call half way, with {error!r}"
 
     def repeat(self) -> None:
         if self._kept is not None:
@@ -50,6 +51,15 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(numbers) == 1 else 'ranks'} {', '.join(numbers)}"
 
 
+def by_rank(ranks: Sequence[int], values: Sequence[object]) -> str:
+    """Return "ranks 0, 1: this; rank 2: that", without the ranks whose value is None."""
+    holders: dict[object, list[int]] = {}
+    for rank, value in zip(ranks, values, strict=True):
+        if value is not None:
+            holders.setdefault(value, []).append(rank)
+    return "; ".join(f"{name_ranks(holder)}: {value}" for value, holder in holders.items())
+
+
 _warned: set[str] = set()
 
 
@@ -57,3 +67,8 @@ def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
         warnings.warn(f"all_reduce_hbm: {message}", RuntimeWarning, stacklevel=2)
+
+
+def warn_of_fallback(reason: str) -> None:
+    """For a reason that the user could mend."""
+    warn_once(f"calls go through torch.distributed, which is slower: {reason}")

@@ -76,11 +76,11 @@ class NeuronTensor(torch.Tensor):
         if kwargs.get("device") and not leaves:
             kwargs["device"] = torch.device("cpu")
         host_args, host_kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
-        runtime.dispatching = True
+        before, runtime.dispatching = runtime.dispatching, True
         try:
             result = func(*host_args, **host_kwargs)
         finally:
-            runtime.dispatching = False
+            runtime.dispatching = before
         if func is aten.copy_.default:
             return args[0]
         if leaves:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from ..calls import can_reduce
+from ..routes.base import can_reduce
 
 _SUM = ReduceOp.SUM
 _OPS = {ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}

@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_leaves
 
-from ..calls import Call
-from ..communicator import Communicator
-from ..groups import Members
-from ..registry import refuse_forked_child, release_destroyed
-from ..replay import replay
+from .._torch import tree_leaves
+from ..core.communicator import Communicator
+from ..core.group import Members
+from ..core.registry import refuse_forked_child, release_destroyed
+from ..core.replay import replay
+from ..routes.base import Call
 from . import transfers
 from .arguments import (
     check_dense,
@@ -241,9 +241,11 @@ class ShmProcessGroup(ProcessGroup):
         call = Call(_COLLECTIVE_OF[method], op, root=getattr(opts, "rootRank", 0))
 
         def action(communicator: Communicator, *given: Any) -> Any:
-            return communicator.perform(
-                "dist", call, x, x.shape, lambda _: transfers.by_gloo(communicator, method, *given)
-            )
+            def run(*_: Any) -> Any:
+                return transfers.by_gloo(communicator, method, *given)
+
+            route = communicator.fallback("cpu")
+            return communicator.as_call(run, route, call, x.shape, x.dtype, "cpu")(x)
 
         return self._start(opts, outs, action, outs, *arguments, *([opts] if opts else []))
 

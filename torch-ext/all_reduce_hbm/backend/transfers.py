@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..calls import Call
-from ..communicator import Communicator
-from ..replay import Options, remember
-from ..tensors import overlap, plain, writable
+from .._torch import tree_leaves, tree_map_only
+from ..core.communicator import Communicator
+from ..core.replay import Request, remember
+from ..core.tensors import overlap, plain, writable
+from ..routes.base import BARRIER, UNEVEN, Call
 
 
 def transfer(
@@ -22,12 +22,12 @@ def transfer(
     call: Call,
     xs: Sequence[Tensor],
     outs: Sequence[Tensor],
-    options: Options | None = None,
+    options: Request | None = None,
 ) -> None:
     for x, out in zip(xs, outs, strict=True):
-        source = plain(x)
-        direct = writable(out) and _may_share(communicator, call, source, out)
-        result = communicator.run(call, source.view(-1), out.data.view(-1) if direct else None)
+        source, direct = plain(x).view(-1), writable(out)
+        run = communicator.bind(call, source.shape, x.dtype, "cpu")
+        result = run(source, out.data.view(-1) if direct else None)
         if not direct:
             _assign(out, result)
         if options is not None:
@@ -38,7 +38,8 @@ def gather_to_lists(
     communicator: Communicator, xs: Sequence[Tensor], lists: Sequence[Sequence[Tensor]]
 ) -> None:
     for x, outs in zip(xs, lists, strict=True):
-        stacked = communicator.run(Call("all_gather"), plain(x).view(1, -1))
+        row = plain(x).view(1, -1)
+        stacked = communicator.bind(Call("all_gather"), row.shape, x.dtype, "cpu")(row)
         for out, block in zip(outs, stacked, strict=True):
             _assign(out, block)
 
@@ -53,19 +54,10 @@ def exchange(
     communicator: Communicator, x: Tensor, out: Tensor, sends: list[int], receives: list[int]
 ) -> None:
     """All-to-all, with these numbers of elements for each rank."""
-    source, call = plain(x).view(-1), Call("all_to_all with splits")
+    source, call = plain(x).view(-1), Call(UNEVEN)
     direct = writable(out) and not overlap(source, out)
     result = out.data.view(-1) if direct else source.new_empty(out.numel())
-    name = communicator.explain(call, (), x.dtype, x.device).route
-
-    def action(route: Any) -> None:
-        if name == "local":
-            result.copy_(source)
-        else:
-            route.exchange(source, result, sends, receives)
-
-    # Each rank may have another size, so its fingerprint has none.
-    communicator.perform(name, call, x, None if name == "shm" else (), action)
+    communicator.bind(call, (), x.dtype, "cpu")(source, result, sends, receives)
     if not direct:
         _assign(out, result)
 
@@ -81,11 +73,7 @@ def exchange_lists(
 
 
 def barrier(communicator: Communicator) -> None:
-    call, nothing = Call("barrier"), torch.empty(0, dtype=torch.uint8, device="cpu")
-    name = communicator.explain(call, (), nothing.dtype, nothing.device).route
-    communicator.perform(
-        name, call, nothing, (), lambda route: name == "dist" and route.group.barrier().wait()
-    )
+    communicator.bind(Call(BARRIER), (), torch.uint8, "cpu")(torch.empty(0, device="cpu"))
 
 
 def by_gloo(communicator: Communicator, method: str, outs: Any, *arguments: Any) -> Any:
@@ -105,15 +93,6 @@ def by_gloo(communicator: Communicator, method: str, outs: Any, *arguments: Any)
         if id(out) in packed:
             _assign(out, packed[id(out)])
     return work.result() if method == "allreduce" and not packed else None
-
-
-def _may_share(communicator: Communicator, call: Call, x: Tensor, out: Tensor) -> bool:
-    """Whether the two lie apart, or the smaller is this rank's own block of the larger."""
-    if not overlap(x, out):
-        return True
-    small, large = (out, x) if call.collective == "reduce_scatter" else (x, out)
-    place = communicator.members.rank if small.numel() != large.numel() else 0
-    return small.data_ptr() == large.data_ptr() + place * small.nbytes
 
 
 def _joined(xs: Sequence[Tensor]) -> Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..communicator import Communicator
+from ..core.communicator import Communicator
+from ..core.queue import Job
 from ..errors import CollectiveTimeoutError
-from ..turns import Job
 
 EXIT_SECONDS = 0.5
 

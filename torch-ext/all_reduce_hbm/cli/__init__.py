@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ..calls import COLLECTIVES
+from ..routes.base import COLLECTIVES
 
 CONTENDERS = ("ours", "backend", "framework", "deepspeed", "openmpi", "copy")
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..backend.launch import default_backend, launcher
 from ..collectives import explain
+from ..launch import default_backend, launcher
 from . import CONTENDERS, cases, contenders, machine, ranks, report
 from .timing import race
 

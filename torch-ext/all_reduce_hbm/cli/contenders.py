@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import collectives
-from ..calls import Call, result_shape
+from ..routes.base import Call, result_shape
 
 FORMS = ("out of place", "in place")
 

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..backend.launch import launcher
-from ..calls import Call
-from ..routes import nki
+from ..core.settings import PREFIX, Settings, read_settings
+from ..launch import launcher
+from ..routes import neuron
+from ..routes.base import Call
 from ..routes.shm import native
 from ..routes.shm.segment import Mailbox, Segment
-from ..settings import PREFIX, Settings, read_settings
 from . import machine, ranks
 from .findings import Finding, as_text
 from .selftest import examine_group
@@ -73,23 +73,23 @@ def _system() -> Iterator[Finding]:
 
 def _neuron() -> Iterator[Finding]:
     present = hasattr(torch, "neuron")
-    problems = {package: nki.package_problem(package) for package in nki.PACKAGES}
+    problems = {package: neuron.package_problem(package) for package in neuron.PACKAGES}
     for package, problem in problems.items():
         if problem is None:
             yield Finding("Neuron", package, _version(package))
         elif present or "placeholder" in problem:
-            yield Finding("Neuron", package, problem, "fail" if present else "warn", nki.CURE)
+            yield Finding("Neuron", package, problem, "fail" if present else "warn", neuron.CURE)
         else:
             yield Finding("Neuron", package, "not installed; only Trainium needs it")
     if not present:
         yield Finding("Neuron", "platform", "torch has no neuron device")
     if not present or any(problems.values()):
         return
-    yield Finding("Neuron", "kernels", ", ".join(nki.kernels()))
+    yield Finding("Neuron", "kernels", ", ".join(neuron.card(None).get("kernels", ())))
     try:
         utils = importlib.import_module("torch_neuronx.utils")
         yield Finding("Neuron", "platform", str(utils.get_platform_target()))
-        yield Finding("Neuron", "LNC", str(nki.runtime_lnc()))
+        yield Finding("Neuron", "LNC", str(neuron.runtime_lnc()))
     except Exception as error:
         yield Finding("Neuron", "runtime", repr(error), "fail", "check the driver with neuron-ls")
 
@@ -105,10 +105,11 @@ def _routes(settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("Routes", "CPU, one host", "shm")
         yield Finding("Routes", "CPU, several hosts", "staged")
-    if hasattr(torch, "neuron") and not any(map(nki.package_problem, nki.PACKAGES)):
+    if hasattr(torch, "neuron") and not any(map(neuron.package_problem, neuron.PACKAGES)):
         for name, shape, retile in _NEURON_CASES:
-            call, route = Call("all_reduce", retile=retile), nki.NkiRoute(4, 2)
-            refusal = route.refusal(call, shape, torch.bfloat16, settings.nki_max_bytes)
+            agreed = {"lnc": 2, "kernels": ["all_reduce"], "partition": [[0, 1, 2, 3]]}
+            route = neuron.NeuronRoute(4, 4, {**agreed, "max_bytes": settings.nki_max_bytes})
+            refusal = route.refusal(Call("all_reduce", retile=retile), shape, torch.bfloat16)
             yield Finding("Routes", f"Neuron {name}", f"dist: {refusal}" if refusal else "nki")
     yield Finding("Routes", "other devices", "dist")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from ..core.settings import read_settings
 from ..routes.shm import native
-from ..settings import read_settings
 
 
 def cores() -> list[int]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..backend.launch import init_process_group
+from ..launch import init_process_group
 from . import machine
 
 # Tools such as ninja and mpirun sit beside the interpreter, also in a venv that is not activated.

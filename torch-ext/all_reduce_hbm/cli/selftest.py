@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 
 from .. import collectives
-from ..calls import COLLECTIVES
+from ..core.group import members_of
+from ..core.registry import communicator_of
 from ..errors import name_ranks
-from ..groups import members_of
-from ..registry import communicator_of
+from ..routes.base import COLLECTIVES
 from . import cases, machine, ranks
 from .findings import Finding
 
@@ -52,7 +52,7 @@ def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
         "threads": torch.get_num_threads(),
     }
     places = _from_all(mine, referee)
-    hosts = communicator_of(members_of(None)).agreement.hosts if len(places) > 1 else []
+    hosts = communicator_of(members_of(None)).agreement().hosts if len(places) > 1 else []
     names = dict.fromkeys(place["host"] for place in places)
     by_name = [[r for r, place in enumerate(places) if place["host"] == name] for name in names]
     for host in hosts or by_name:

@@ -4,6 +4,7 @@ Backends differ in the dtypes they take and mishandle empty, 0-dim and strided t
 only ever see a flat, non-empty tensor, of a dtype that they all have.
 """
 
+import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -12,102 +13,117 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from ..calls import FLOATS, Call, result_shape
+from .. import _torch
 from ..errors import warn_once
-from . import Piece, StackedRoute, averaged
+from .base import BARRIER, FLOATS, FUSED, UNEVEN, Call, Run, Shape, averaged, result_shape, stacked
+from .overlap import OverlappingRoute, Piece
 
-_OPS: dict[str, Any] = {
-    "sum": dist.ReduceOp.SUM,
-    "max": dist.ReduceOp.MAX,
-    "min": dist.ReduceOp.MIN,
-}
+_OPS: dict[str, Any] = {"sum": ReduceOp.SUM, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
 _WIDER = {torch.int16: torch.int32, torch.uint16: torch.int32, torch.uint32: torch.int64}
 _MOVABLE = (*FLOATS, torch.int32, torch.int64)
-_SIGN = -(2**63)
 
 
 def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> ProcessGroup:
     """A gloo group that only its members make, unknown to torch's registry."""
     group = ProcessGroup(store, rank, size)
     gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
-    group._set_default_backend(ProcessGroup.BackendType.GLOO)
-    group._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, gloo)
+    _torch.serve_with_gloo(group, gloo)
     return group
 
 
-class DistRoute(StackedRoute):
-    def __init__(self, group: ProcessGroup) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
+class DistRoute(OverlappingRoute):
+    name, reason = "dist", "torch.distributed serves every call"
 
-    def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if x.numel() == 0:
-            return x.new_empty(result_shape(call, x.shape, self.size))
-        if x.device.type == "neuron" and x.element_size() >= 8 and x.dtype != torch.complex64:
-            warn_once(f"the Neuron backend may narrow {x.dtype} to 32 bits and lose precision")
-        return super().run(call, x, out)
+    def __init__(self, find: Callable[[], Any], rank: int, size: int, device: str = "cpu") -> None:
+        """`find` gives the process group. Holding that would keep a destroyed one open."""
+        self.find, self.rank, self.size, self.device = find, rank, size, device
 
-    def all_reduce(self, call: Call, x: Tensor, out: Tensor | None) -> Tensor:
-        def reduce(rows: Tensor, op: str) -> Tensor:
-            result = rows.clone()
-            self._all_reduce(result, op)
-            return result[0]
+    def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        if self.device == "neuron" and call.collective in FUSED:
+            return "the Neuron backend would compile each piece"
+        if self.device == "neuron" and dtype.itemsize >= 8 and dtype != torch.complex64:
+            warn_once(f"the Neuron backend may narrow {dtype} to 32 bits and lose precision")
+        return self.refuse_fused(call, shape, dtype) if call.collective in FUSED else None
 
-        if out is not None and call.op == "sum" and x.dtype in FLOATS:
-            self._all_reduce(out.copy_(x), "sum")
-            return out
-        return _reduced(x.view(1, -1), call.op, self.size, reduce).view(x.shape)
+    def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
+        collective, size = call.collective, self.size
+        if collective in FUSED:
+            return self.bind_fused(call, shape, dtype)
+        if collective == BARRIER:
+            return lambda x, out: self.find().barrier().wait()
+        if collective == UNEVEN:
+            return self.exchange
+        if 0 in shape:
+            return lambda x, out: x.new_empty(result_shape(call, shape, size))
+        if collective == "all_reduce" and call.op == "sum" and dtype in FLOATS:
+            return self.sum_into
+        runs = {
+            "all_reduce": lambda x: _reduced(x.view(1, -1), call.op, size, self.all_reduce),
+            "reduce_scatter": lambda x: _reduced(
+                x.view(size, -1), call.op, size, self.reduce_scatter
+            ),
+            "all_gather": lambda x: self.all_gather(_movable(x)).view(dtype),
+            "all_to_all": lambda x: self.all_to_all(_movable(x)).view(dtype),
+            "broadcast": lambda x: self.broadcast(_movable(x), call.root).view(dtype),
+        }
+        return stacked(call, shape, size, runs[collective])
 
-    def reduce_scatter(self, call: Call, stacked: Tensor) -> Tensor:
-        def reduce(rows: Tensor, op: str) -> Tensor:
-            result = rows.new_empty(rows.shape[1:])
-            self._start_reduce_scatter(result, rows, op).wait()
-            return result
+    def sum_into(self, x: Tensor, out: Tensor | None, op: str = "sum") -> Tensor:
+        y = x.clone() if out is None else out.copy_(x)
+        self._call("allreduce", dist.AllreduceOptions, [y.view(-1)], reduceOp=_OPS[op])
+        return y
 
-        rows = stacked.view(self.size, -1)
-        return _reduced(rows, call.op, self.size, reduce).view(stacked.shape[1:])
+    def all_reduce(self, rows: Tensor, op: str) -> Tensor:
+        return self.sum_into(rows[0], None, op)
 
-    def all_gather(self, call: Call, x: Tensor) -> Tensor:
-        stacked = x.new_empty((self.size, *x.shape))
-        gather = self._method("all_gather_single", "_allgather_base")
-        gather(_movable(stacked), _movable(x), AllgatherOptions()).wait()
-        return stacked
+    def reduce_scatter(self, rows: Tensor, op: str) -> Tensor:
+        y = rows.new_empty(rows.shape[1:])
+        self._reduce_scatter(y, rows, reduceOp=_OPS[op])
+        return y
 
-    def all_to_all(self, call: Call, stacked: Tensor) -> Tensor:
-        result = torch.empty_like(stacked)
-        self._all_to_all(_movable(result), _movable(stacked), [], [])
-        return result
+    def all_gather(self, x: Tensor) -> Tensor:
+        y = x.new_empty(self.size * len(x))
+        self._call(_torch.ALL_GATHER, AllgatherOptions, y, x)
+        return y
 
-    def broadcast(self, call: Call, x: Tensor) -> Tensor:
-        result = x.clone() if self.rank == call.root else torch.empty_like(x)
-        self._start_broadcast(result, call.root).wait()
-        return result
+    def all_to_all(self, x: Tensor) -> Tensor:
+        y = torch.empty_like(x)
+        self._call(_torch.ALL_TO_ALL, dist.AllToAllOptions, y, x, [], [])
+        return y
 
-    def exchange(self, x: Tensor, out: Tensor, sends: list[int], receives: list[int]) -> None:
-        width = x.element_size()
-        sent, received = ([count * width for count in counts] for counts in (sends, receives))
-        self._all_to_all(_bytes(out), _bytes(x), received, sent)
+    def broadcast(self, x: Tensor, root: int) -> Tensor:
+        y = x.clone() if self.rank == root else torch.empty_like(x)
+        self._call("broadcast", dist.BroadcastOptions, [y], rootRank=root)
+        return y
 
-    def shards(self, x: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
+    def exchange(self, x: Tensor, out: Tensor, sends: list[int], receives: list[int]) -> Tensor:
+        """All-to-all between flat tensors, with these numbers of elements for each rank."""
+        splits = ([count * x.element_size() for count in side] for side in (receives, sends))
+        self._call(_torch.ALL_TO_ALL, dist.AllToAllOptions, _bytes(out), _bytes(x), *splits)
+        return out
+
+    def shards(self, x: Tensor) -> Iterator[tuple[int, int, Tensor]]:
         """One broadcast per rank, in rank order, each started a shard ahead of its use."""
         incoming: deque[tuple[int, Any, Tensor]] = deque([(self.rank, None, x)])
+        start = functools.partial(self._call, "broadcast", dist.BroadcastOptions, asyncOp=True)
 
-        def arrived() -> tuple[int, slice, Tensor]:
+        def arrived() -> tuple[int, int, Tensor]:
             rank, work, shard = incoming.popleft()
             if work is not None:
                 work.wait()
-            return rank, slice(None), shard
+            return rank, 0, shard
 
         for root in range(self.size):
             if root == self.rank:
-                sending = self._start_broadcast(x, root)
+                sending = start([_movable(x)], rootRank=root)
                 continue
             if len(incoming) == 2:
                 yield arrived()
             buffer = torch.empty_like(x)
-            incoming.append((root, self._start_broadcast(buffer, root), buffer))
+            incoming.append((root, start([_movable(buffer)], rootRank=root), buffer))
         while incoming:
             yield arrived()
         sending.wait()
@@ -117,40 +133,29 @@ class DistRoute(StackedRoute):
         for fill, out in pieces:
             whole = out.new_empty((out.shape[0], self.size, *out.shape[1:]))
             fill(whole.view(-1))
-            stacked = whole.movedim(1, 0).contiguous().view(-1)
-            stacked = stacked.float() if op == "avg" and out.element_size() == 2 else stacked
-            total = stacked.new_empty(out.shape)
-            work = self._start_reduce_scatter(total, stacked, "sum")
-            started.append((work, total, out))
+            rows = whole.movedim(1, 0).contiguous()
+            rows = rows.float() if op == "avg" and out.element_size() == 2 else rows
+            total = rows.new_empty(out.shape)
+            started.append((self._reduce_scatter(total, rows, asyncOp=True), total, out))
         for work, total, out in started:
             work.wait()
             out.copy_(total / self.size if op == "avg" else total)
 
-    # These call the group's methods: torch.distributed's functions, when a call fails on a group
-    # that is not in their registry, raise an error about the registry in its place.
+    def _reduce_scatter(self, out: Tensor, x: Tensor, **settings: Any) -> Any:
+        flat = out.view(-1), x.view(-1)
+        return self._call(_torch.REDUCE_SCATTER, dist.ReduceScatterOptions, *flat, **settings)
 
-    def _all_reduce(self, buffer: Tensor, op: str) -> None:
-        options = dist.AllreduceOptions()
-        options.reduceOp = _OPS[op]
-        self.group.allreduce([buffer.view(-1)], options).wait()
+    def _call(self, method: str, kind: Any, *arguments: Any, **settings: Any) -> Any:
+        """Call the group's method, and wait unless `asyncOp` is set.
 
-    def _start_reduce_scatter(self, out: Tensor, x: Tensor, op: str) -> Any:
-        options = dist.ReduceScatterOptions()
-        options.reduceOp = _OPS[op]
-        start = self._method("reduce_scatter_single", "_reduce_scatter_base")
-        return start(out.view(-1), x.view(-1), options)
-
-    def _all_to_all(self, out: Tensor, x: Tensor, receives: list[int], sends: list[int]) -> None:
-        start = self._method("all_to_all_single", "alltoall_base")
-        start(out, x, receives, sends, dist.AllToAllOptions()).wait()
-
-    def _start_broadcast(self, buffer: Tensor, root: int) -> Any:
-        options = dist.BroadcastOptions()
-        options.rootRank = root
-        return self.group.broadcast([_movable(buffer)], options)
-
-    def _method(self, name: str, before_torch_2_13: str) -> Any:
-        return getattr(self.group, name, None) or getattr(self.group, before_torch_2_13)
+        torch.distributed's own functions, when a call fails on a group that is not in their
+        registry, raise an error about the registry in its place.
+        """
+        options = kind()
+        for name, value in {"asyncOp": False, **settings}.items():
+            setattr(options, name, value)
+        work = getattr(self.find(), method)(*arguments, options)
+        return work if work is None or options.asyncOp else work.wait()
 
 
 def _bytes(x: Tensor) -> Tensor:
@@ -173,10 +178,10 @@ def _reduced(rows: Tensor, op: str, size: int, reduce: Callable[[Tensor, str], T
     if dtype in _WIDER:
         return reduce(rows.to(_WIDER[dtype]), op).to(dtype)
     if dtype == torch.uint64:
-        flip = 0 if op == "sum" else _SIGN  # Flipping the top bit keeps the order.
+        flip = 0 if op == "sum" else -(2**63)  # Flipping the top bit keeps the order.
         return (reduce(rows.view(torch.int64) ^ flip, op) ^ flip).view(dtype)
     if dtype.is_floating_point and op != "sum":  # gloo drops NaN, so a marker travels beside it.
         marker = rows.isnan().to(dtype) * (1 if op == "max" else -1)
         values, marker = reduce(torch.stack([rows, marker], -1), op).unbind(-1)
-        return values.masked_fill(marker != 0, torch.nan).contiguous()
+        return values.masked_fill(marker != 0, torch.nan)
     return reduce(rows, op)

@@ -4,91 +4,95 @@ Each host's first rank is its *leader*. Only leaders use the network, so a host'
 once, however many ranks the host has.
 """
 
-import math
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..calls import Call
-from ..errors import MismatchError, name_ranks
-from ..groups import Members
-from . import Route, StackedRoute, StreamingRoute, averaged
+from .base import Call, LocalRoute, Route, Run, Shape, averaged, stacked
+from .compare import comparison
+from .dist import DistRoute
+from .shm.route import ShmRoute
 
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter")
+_Stage = Callable[..., Tensor]  # (call, x, out=None), inside the host.
 
 
-class StagedRoute(StackedRoute):
+class StagedRoute(Route):
+    name, lockstep = "staged", True
+
     def __init__(
         self,
-        members: Members,
+        ranks: tuple[int, ...],
+        rank: int,
         hosts: list[list[int]],
-        inside: Route,
-        between: StreamingRoute | None,
+        inside: ShmRoute | None,
+        between: DistRoute | None,
     ) -> None:
-        """`hosts` lists each host's ranks. `between` joins the leaders, and is None elsewhere."""
+        """`hosts` lists each host's places. `between` joins the leaders, and is None elsewhere."""
         self._hosts, self._inside, self._between = hosts, inside, between
-        self._host = next(host for host in hosts if members.rank in host)
-        self._place = self._host.index(members.rank)
-        self._by_host = [rank for host in hosts for rank in host]
-        self._ranks, self.size = members.ranks, members.size
+        self._host = next(host for host in hosts if rank in host)
+        self._place, self._ranks = self._host.index(rank), ranks
+        self._by_host = [place for host in hosts for place in host]
+        self.reason = f"CPU tensors, and the ranks are on {len(hosts)} hosts"
 
-    def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
+    def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        if call.collective in ("all_reduce", "all_gather", "reduce_scatter"):
+            return None
+        return f"the ranks are on {len(self._hosts)} hosts, and {call.collective} has no stages"
+
+    def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
+        """Each host compares its own ranks' calls, and then the leaders compare the hosts'."""
+        checks = [self._inside.comparison(call, shape, dtype, self.name)] if self._inside else []
         if self._between:
-            self._compare(self._between, call, x)
-        return super().run(call, x, out)
+            parties = [[self._ranks[place] for place in host] for host in self._hosts]
+            checks.append(comparison(self._between, parties, call, shape, dtype, self.name))
+        bind_inside = functools.cache((self._inside or LocalRoute()).bind)
 
-    def _compare(self, between: Route, call: Call, x: Tensor) -> None:
-        """Each host has compared its own ranks' calls. The leaders compare the hosts'."""
-        rows = math.prod(x.shape[: call.dim])
-        ours = f"{call.collective}({x.numel()} x {x.dtype}, in {rows} rows, op={call.op})"
-        text = torch.frombuffer(bytearray(ours.ljust(128).encode()), dtype=torch.uint8)
-        texts = between.run(Call("all_gather"), text[None])
-        if (texts != text).any():
-            message = f"the hosts of group {list(self._ranks)} made different calls:"
-            for host, row in zip(self._hosts, texts.tolist(), strict=True):
-                ranks = name_ranks(self._ranks[rank] for rank in host)
-                message += f"\n  {ranks}: {bytes(row).decode(errors='replace').rstrip()}"
-            raise MismatchError(message)
+        def inside(stage: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
+            return bind_inside(stage, x.shape, x.dtype)(x, out)
 
-    def all_reduce(self, call: Call, x: Tensor, out: Tensor | None) -> Tensor:
-        if call.op == "avg":
-            summing = call._replace(op="sum")
-            return averaged(x, self.size, lambda wide: self.all_reduce(summing, wide, None))
-        total = self._inside.run(call, x, out)
-        result = self._between.run(call, total, total) if self._between else total
-        return self._inside.run(Call("broadcast"), result, total)
+        op = "sum" if call.op == "avg" else call.op
+        stages = functools.partial(getattr(self, f"_{call.collective}"), inside, op)
 
-    def all_gather(self, call: Call, x: Tensor) -> Tensor:
-        count = x.numel()
-        ours = self._inside.run(Call("all_gather"), x.view(-1))
-        stacked = x.new_empty((self.size, *x.shape))
+        def run(x: Tensor) -> Tensor:
+            for check in checks:
+                check()
+            return averaged(x, len(self._ranks), stages) if call.op == "avg" else stages(x)
+
+        return stacked(call, shape, len(self._ranks), run)
+
+    def _all_reduce(self, inside: _Stage, op: str, x: Tensor) -> Tensor:
+        total = inside(call := Call("all_reduce", op), x)
+        if self._between:
+            total = self._between.bind(call, total.shape, total.dtype)(total, total)
+        return inside(Call("broadcast"), total, total)
+
+    def _all_gather(self, inside: _Stage, op: str, x: Tensor) -> Tensor:
+        size, count = len(self._ranks), x.numel()
+        ours, whole = inside(Call("all_gather"), x.view(-1)), x.new_empty(size, count)
         if self._between and count:
             sends = [ours.numel()] * len(self._hosts)
             receives = [len(host) * count for host in self._hosts]
-            self._between.exchange(ours.repeat(len(sends)), stacked.view(-1), sends, receives)
-        self._inside.run(Call("broadcast"), stacked, stacked)
-        return _picked(stacked, sorted(range(self.size), key=self._by_host.__getitem__))
+            self._between.exchange(ours.repeat(len(sends)), whole.view(-1), sends, receives)
+        whole = inside(Call("broadcast"), whole, whole)
+        return _picked(whole, sorted(range(size), key=self._by_host.__getitem__))
 
-    def reduce_scatter(self, call: Call, stacked: Tensor) -> Tensor:
-        if call.op == "avg":
-            summing = call._replace(op="sum")
-            return averaged(stacked, self.size, lambda wide: self.reduce_scatter(summing, wide))
-        total = self._inside.run(Call("all_reduce", call.op), _picked(stacked, self._by_host))
-        ours = stacked.new_empty((len(self._host), *stacked.shape[1:]))
+    def _reduce_scatter(self, inside: _Stage, op: str, blocks: Tensor) -> Tensor:
+        total = inside(Call("all_reduce", op), _picked(blocks, self._by_host))
+        ours = blocks.new_empty((len(self._host), *blocks.shape[1:]))
         if self._between and ours.numel():
-            sends = [len(host) * stacked[0].numel() for host in self._hosts]
+            sends = [len(host) * blocks[0].numel() for host in self._hosts]
             parts = ours.new_empty((len(sends), *ours.shape))
             receives = [ours.numel()] * len(sends)
             self._between.exchange(total.view(-1), parts.view(-1), sends, receives)
-            ours = _combined(parts, call.op)
-        return self._inside.run(Call("broadcast"), ours, ours)[self._place].clone()
+            ours = _combined(parts, op)
+        return inside(Call("broadcast"), ours, ours)[self._place].clone()
 
 
-def _picked(stacked: Tensor, order: list[int]) -> Tensor:
-    if order == sorted(order):
-        return stacked
-    return torch.stack([stacked[index] for index in order])
+def _picked(blocks: Tensor, order: list[int]) -> Tensor:
+    return blocks if order == sorted(order) else torch.stack([blocks[index] for index in order])
 
 
 def _combined(parts: Tensor, op: str) -> Tensor:

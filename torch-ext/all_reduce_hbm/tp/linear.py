@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives import all_reduce, copy_to_group
-from ..groups import Ranks
+from ..core.group import Ranks
 from . import matvec
-from .fused import all_gather_matmul, matmul_reduce_scatter
+from .matmul import all_gather_matmul, matmul_reduce_scatter
 from .shards import ShardedModule, Spans, gather_spans
 
 _Self = TypeVar("_Self", bound="_ParallelLinear")

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..checks import needs_grad
 from ..collectives import copy_to_group
-from ..groups import Ranks, members_of
+from ..core.checks import needs_grad
+from ..core.group import Ranks, members_of
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .parts import Embedding, HeadNorm, Projection
 from .sampling import generate_in_step

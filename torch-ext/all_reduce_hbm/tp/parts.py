@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..checks import needs_grad
 from ..collectives import all_reduce, copy_to_group
-from ..groups import Ranks
+from ..core.checks import needs_grad
+from ..core.group import Ranks
 from . import matvec
 from .shards import ShardedModule, Spans
 

@@ -1,5 +1,6 @@
 """All-reduce, residual add and RMSNorm as one operation."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,16 +8,16 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.compiler import is_dynamo_compiling
 
-from ..autograd import CopyToGroup
-from ..calls import Call
-from ..checks import check_tensor, checked, needs_grad
-from ..dispatch import is_traced, run, run_now
-from ..groups import Members, Ranks
-from ..registry import communicator_of
-from ..replay import Options, remember, replay
-from ..tensors import check_like, plain
-
-_NATIVE = (torch.bfloat16, torch.float16, torch.float32)
+from .._torch import are_transforms_active
+from ..autograd import CopyToGroup, Grads
+from ..collectives import all_reduce
+from ..core.checks import Request, check_tensor, checked, needs_grad
+from ..core.compile import is_traced, ordered_op
+from ..core.group import Members, Ranks
+from ..core.registry import communicator_of
+from ..core.replay import remember, replay
+from ..core.tensors import check_like, plain
+from ..routes.base import Call
 
 
 def all_reduce_rmsnorm(
@@ -27,14 +28,19 @@ def all_reduce_rmsnorm(
     `x` and `residual` are [..., hidden], and `weight` is [hidden], of any float dtype. The norm is
     computed in at least fp32, and rounded once to the dtype of `x`.
     """
-    options = "all_reduce_rmsnorm", ranks, eps
-    if not is_dynamo_compiling() and (y := replay(options, x, None, residual, weight)) is not None:
+    request = "all_reduce_rmsnorm", ranks, eps
+    if not is_dynamo_compiling() and (y := replay(request, x, None, residual, weight)) is not None:
         return y
-    members, call = checked("all_reduce", x, ranks)
+    members, call = checked(x, "all_reduce", ranks)
     _check(x, residual, weight, eps)
-    if needs_grad(x, residual, weight):
-        return AllReduceRmsnorm.apply(x, residual, weight, members, call, eps)
-    return _forward(x, residual, weight, members, call, eps, options)
+    if not x.is_cpu or are_transforms_active():
+        normed, hidden = _add_and_norm(all_reduce(x, ranks), residual, weight, eps)
+    elif needs_grad(x, residual, weight):
+        normed, hidden = AllReduceRmsnorm.apply(x, residual, weight, members, call, eps)
+    else:
+        return _forward(x, residual, weight, members, eps, request)
+    # The backward needs `hidden`, and the caller may edit the one that it gets.
+    return normed, hidden.clone() if normed.requires_grad else hidden
 
 
 class AllReduceRmsnorm(Function):
@@ -48,13 +54,13 @@ class AllReduceRmsnorm(Function):
         call: Call,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        normed, hidden = _forward(x, residual, weight, members, call, eps)
+        normed, hidden = _forward(x, residual, weight, members, eps)
         ctx.members, ctx.call, ctx.eps = members, call, eps
         ctx.save_for_backward(hidden, weight)
         return normed, hidden
 
     @staticmethod
-    def backward(ctx: Any, grad_normed: Tensor, grad_hidden: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_normed: Tensor, grad_hidden: Tensor) -> Grads:
         hidden, weight = ctx.saved_tensors
         unit, scale = _normalised(hidden, ctx.eps)
         grad_unit = grad_normed.to(unit.dtype) * weight.to(unit.dtype)
@@ -66,45 +72,54 @@ class AllReduceRmsnorm(Function):
         return grad_x, grad_residual, grad_weight, None, None, None
 
 
-def run_rmsnorm(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    members: Members,
-    eps: float,
-    options: Options | None = None,
-) -> tuple[Tensor, Tensor]:
-    communicator, call = communicator_of(members), Call("all_reduce")
-    route = communicator.explain(call, x.shape, x.dtype, x.device).route
-    added = None if residual is None else plain(residual)
-    if route != "shm" or x.dtype not in _NATIVE:
-        return _add_and_norm(run_now(x, members, call), added, weight.detach(), eps)
-    call = Call("all_reduce_rmsnorm", dim=x.ndim - 1)
-    source, scale = plain(x), plain(weight if weight.dtype == x.dtype else weight.float())
-    results = communicator.perform(
-        route, call, x, None, lambda shm: shm.rmsnorm(call, source, added, scale, eps)
-    )
-    if options is not None and scale.dtype == weight.dtype:
-        remember(options, communicator, call, x, None, residual, weight, eps)
-    return results
-
-
 def _forward(
     x: Tensor,
     residual: Tensor | None,
     weight: Tensor,
     members: Members,
-    call: Call,
     eps: float,
-    options: Options | None = None,
+    request: Request | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if not x.is_cpu:
-        return _add_and_norm(run(x, members, call), residual, weight, eps)
-    if not is_traced(x):
-        return run_rmsnorm(x, residual, weight, members, eps, options)
-    from . import ops
+    if is_traced(x):
+        return rmsnorm(x, residual, weight, *members[:3], eps)
+    return _run(x, residual, weight, members, eps, request)
 
-    return ops.all_reduce_rmsnorm(x, residual, weight, *members[:3], eps)
+
+@ordered_op
+def rmsnorm(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    ranks: Sequence[int],
+    rank: int,
+    group: str,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    return _run(x, residual, weight, Members(tuple(ranks), rank, group), eps)
+
+
+rmsnorm.register_fake(lambda x, *_: (x.new_empty(x.shape), x.new_empty(x.shape)))
+
+
+def _run(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    members: Members,
+    eps: float,
+    request: Request | None = None,
+) -> tuple[Tensor, Tensor]:
+    communicator, like = communicator_of(members), (x.shape, x.dtype, "cpu")
+    added = None if residual is None else plain(residual)
+    scale = plain(weight if weight.dtype == x.dtype else weight.float())
+    call = Call("all_reduce_rmsnorm", dim=x.ndim - 1, operands=(scale.dtype, eps))
+    if not (fused := communicator.bind(call, *like)):
+        total = communicator.bind(Call("all_reduce"), *like)(plain(x))
+        return _add_and_norm(total, added, weight.detach(), eps)
+    results = fused(plain(x), None, added, scale)
+    if request is not None and scale.dtype == weight.dtype:
+        remember(request, communicator, call, x, None, residual, weight)
+    return results
 
 
 def _add_and_norm(
@@ -136,4 +151,4 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> No
         raise ValueError(f"eps must be a number that is not negative, not {eps!r}")
     if residual is not None:
         check_tensor("residual", residual)
-        check_like("residual", residual, x)
+        check_like("residual", residual, x, x.shape)

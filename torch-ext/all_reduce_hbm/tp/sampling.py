@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..collectives import broadcast
-from ..groups import Ranks, members_of
+from ..core.group import Ranks, members_of
 
 
 def generate_in_step(model: Any, ranks: Ranks, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives import gather_from_group
-from ..groups import Ranks, members_of
+from ..core.group import Ranks, members_of
 
 Spans = tuple[tuple[int, int], ...]  # Each rank's (start, stop). Ranks that share one are adjacent.
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..collectives import all_reduce
-from ..groups import Members, members_of
+from ..core.group import Members, members_of
 from .shards import ShardedModule, gather_spans
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...errors import FirstFailure, by_rank
 from . import native
 from .route import ShmRoute
 from .segment import Mailbox, Segment, reachable, send
@@ -26,14 +27,14 @@ Card = dict[str, Any]
 class Attached(NamedTuple):
     hosts: list[list[int]]  # Places in the group.
     route: ShmRoute | None  # None if this rank is alone on its host.
-    problems: dict[int, str]  # By place. With any, there are no hosts and no route.
+    problems: str = ""  # With any, there are no hosts and no route.
 
 
 class Attacher:
     """Holds this rank's mailbox open for the length of a handshake."""
 
-    def __init__(self, ranks: tuple[int, ...], rank: int) -> None:
-        self._ranks, self._rank = ranks, rank
+    def __init__(self, ranks: tuple[int, ...], rank: int, failure: FirstFailure) -> None:
+        self._ranks, self._rank, self._failure = ranks, rank, failure
         self._segment: Segment | None = None
         self._mailbox: Mailbox | None = None
         self.card: Card = {"problem": native.problem()}
@@ -60,27 +61,28 @@ class Attacher:
         self, cards: list[Card], share: Callable[[Any], list[Any]], timeout: float, isa: str | None
     ) -> Attached:
         """Every member calls this, and all get the same hosts and problems."""
-        problems = _problems(cards)
-        if not problems and len({card["protocol"] for card in cards}) > 1:
-            problems = {
-                rank: f"protocol version {card['protocol']}; install one release on all ranks"
-                for rank, card in enumerate(cards)
-            }
+        problems = self._problems(cards)
+        if not problems and len(set(versions := [card["protocol"] for card in cards])) > 1:
+            found = by_rank(self._ranks, versions)
+            problems = f"the ranks differ in protocol version ({found}); install one release on all"
         if problems:
             return Attached([], None, problems)
 
         offers = share(_guarded(lambda: self._offer(cards)))
-        if problems := _problems(offers):
+        if problems := self._problems(offers):
             return Attached([], None, problems)
         led = [offer for offer in offers if offer["host"]]
         hosts = [offer["host"] for offer in led]
         if sorted(rank for host in hosts for rank in host) != list(range(len(cards))):
-            return Attached([], None, {0: "the ranks disagree on which of them share a host"})
+            return Attached([], None, "the ranks disagree on which of them share a host")
 
         offer = next(offer for offer in led if self._rank in offer["host"])
-        if problems := _problems(share(_guarded(lambda: self._join(offer)))):
+        if problems := self._problems(share(_guarded(lambda: self._join(offer)))):
             return Attached([], None, problems)
-        return Attached(hosts, self._start(offer, cards, timeout, isa), {})
+        return Attached(hosts, self._start(offer, cards, timeout, isa))
+
+    def _problems(self, messages: list[Card]) -> str:
+        return by_rank(self._ranks, [message.get("problem") for message in messages])
 
     def _offer(self, cards: list[Card]) -> Card:
         mailboxes = [card["mailbox"] for card in cards]
@@ -139,9 +141,9 @@ class Attacher:
             parallel=native.parallel_address() if most_threads > 1 else 0,
             count_threads=lambda: min(torch.get_num_threads(), most_threads),
         )
-        ranks = [self._ranks[rank] for rank in host]
-        area = 2 * offer["slot_bytes"]
-        return ShmRoute(engine, self._segment, ranks, host.index(self._rank), area, timeout)
+        ranks, area = [self._ranks[rank] for rank in host], 2 * offer["slot_bytes"]
+        place = host.index(self._rank)
+        return ShmRoute(engine, self._segment, ranks, place, area, timeout, self._failure)
 
 
 def _fair_share(rank: int, host: list[int], cards: list[Card]) -> int:
@@ -156,7 +158,3 @@ def _guarded(action: Callable[[], Card]) -> Card:
         return action()
     except (OSError, MemoryError) as error:
         return {"problem": f"cannot get or attach shared memory ({error!r})"}
-
-
-def _problems(messages: list[Card]) -> dict[int, str]:
-    return {rank: item["problem"] for rank, item in enumerate(messages) if item.get("problem")}

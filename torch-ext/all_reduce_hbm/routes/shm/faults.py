@@ -16,13 +16,19 @@ _LOST, _TIMEOUT, _ABANDONED, _MISMATCH = 1, 2, 3, 4  # `Fault` in protocol.h
 
 
 def explain_failure(
-    report: tuple[int, int, int, bytes, bytes, bytes],
     plan: bytes,
     ranks: Sequence[int],
     rank: int,
     timeout: float,
+    *,
+    fault: int,
+    reporter: int,
+    number: int,
+    flags: bytes,
+    fingerprints: bytes,
+    dispute: bytes,
 ) -> CollectiveError:
-    fault, reporter, number, flags, fingerprints, dispute = report
+    """The keywords are what `Engine.failure` returns."""
     call = describe(plan[:FINGERPRINT_BYTES], ranks)
     where = f"rank {ranks[rank]}, in call {number} of group {list(ranks)}, {call}"
     blamed = name_ranks(member for member, flag in zip(ranks, flags, strict=True) if flag)

@@ -2,18 +2,19 @@
 
 import ctypes
 import functools
+import importlib
 import itertools
 import os
 import sys
 from typing import Any
 
-import torch
+from ..._torch import EXTENSION_FILE
 
-from ...settings import ISAS
+ISAS = ("portable", "neon", "avx2", "avx512")  # A cap allows itself and those before it.
 
 core: Any
 try:
-    from ... import _core as core
+    core = importlib.import_module("..._core", __package__)
 except ImportError as error:
     core = None
     _import_error = str(error)
@@ -50,7 +51,7 @@ def cores() -> int:
 def parallel_address() -> int:
     """Where GOMP_parallel is in the OpenMP runtime that torch uses, or 0."""
     try:
-        function = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        function = ctypes.CDLL(EXTENSION_FILE).GOMP_parallel
     except (OSError, AttributeError):
         return 0
     return ctypes.cast(function, ctypes.c_void_p).value or 0

@@ -1,16 +1,18 @@
 """Hands tensors to the engine of one segment."""
 
+import functools
 import itertools
+import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
 from torch import Tensor
 
-from ...calls import Call, result_shape
 from ...errors import FirstFailure
-from .. import Piece
+from ..base import BARRIER, FUSED, UNEVEN, Call, Run, Shape, result_shape
+from ..overlap import OverlappingRoute, Piece
 from . import plans
 from .faults import explain_failure
 from .segment import Segment
@@ -18,8 +20,13 @@ from .segment import Segment
 if TYPE_CHECKING:
     from ..._core import Engine
 
+_NORMED = (torch.bfloat16, torch.float16, torch.float32)
 
-class ShmRoute:
+
+class ShmRoute(OverlappingRoute):
+    name, reason, lockstep = "shm", "CPU tensors, and all ranks share memory", True
+    piece_bytes: int
+
     def __init__(
         self,
         engine: "Engine",
@@ -28,57 +35,90 @@ class ShmRoute:
         rank: int,
         area_bytes: int,
         timeout: float,
+        failure: FirstFailure,
     ) -> None:
-        """A rank's *area* is its two slots, which the streaming calls use as one buffer. They
-        must be announced first: only then have the peers finished with the last call's slots.
+        """A rank's *area* is its two slots, which the fused matmuls use as one buffer. They
+        compare their calls first: only then have the peers finished with the last call's slots.
         """
         self.engine, self.segment, self.area_bytes = engine, segment, area_bytes
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.piece_bytes = area_bytes // 3 // 64 * 64
-        self._timeout = timeout
-        self.failure = FirstFailure()
-        self._announced = b""
+        self._timeout, self._failure, self._compared = timeout, failure, b""
 
-    def plan(
-        self, call: Call, x: Tensor, fresh: bool, weight: Tensor | None = None, eps: float = 0
-    ) -> bytes:
-        weight_dtype = torch.float32 if weight is None else weight.dtype
-        return plans.plan(call, x.shape, x.dtype, self.size, fresh, weight_dtype, eps)
+    def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        if call.collective in (BARRIER, UNEVEN, *plans.KINDS[1:-1]):
+            return None
+        if call.collective == "all_reduce_rmsnorm" and dtype in _NORMED:
+            return None
+        if call.collective in FUSED:
+            return self.refuse_fused(call, shape, dtype)
+        return f"the engine has no {call.collective}"
 
-    def run(self, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
-        plan = self.plan(call, x, out is None)
-        if out is None:
-            out = x.new_empty(result_shape(call, x.shape, self.size))
-        if not self.engine.run(plan, x.data_ptr(), out.data_ptr()):
-            self.fail(plan)
-        return out
+    def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
+        if call.collective == UNEVEN:
+            return functools.partial(self._exchange, plans.comparison(call, (), dtype, self.name))
+        if call.collective not in plans.KINDS:
+            compare = self.comparison(call, shape, dtype, self.name)
+            if call.collective == BARRIER:
+                return lambda x, out: compare()
+            fused = self.bind_fused(call, shape, dtype)
+            return lambda *tensors: compare() or fused(*tensors)
+        plan = plans.plan(call, shape, dtype, self.size)
+        if call.collective == "all_reduce_rmsnorm":
+            return functools.partial(self._rmsnorm, plan)
+        result, one_row = result_shape(call, shape, self.size), math.prod(shape[: call.dim]) == 1
 
-    def announce(self, call: Call, shape: Sequence[int], dtype: torch.dtype, route: str) -> None:
-        """Wait until every rank has come to the same call."""
-        self._announced = plans.announcement(call, shape, dtype, route)
-        if not self.engine.run(self._announced):
-            self.fail(self._announced)
+        def run(x: Tensor, out: Tensor | None) -> Tensor:
+            if fresh := out is None or not self._may_write(x, out, one_row):
+                out = x.new_empty(result)
+            if not self.engine.run(plan, x.data_ptr(), out.data_ptr(), fresh):  # type: ignore[union-attr]
+                self.fail(plan)
+            return out  # type: ignore[return-value]
+
+        return run
+
+    def comparison(
+        self, call: Call, shape: Shape, dtype: torch.dtype, route: str
+    ) -> Callable[[], None]:
+        """Bind a wait until every rank has come to the same call, whose data moves otherwise."""
+        plan = plans.comparison(call, shape, dtype, route)
+
+        def compare() -> None:
+            self._compared = plan
+            if not self.engine.run(plan):
+                self.fail(plan)
+
+        return compare
 
     def fail(self, plan: bytes) -> NoReturn:
         """Raise the error for a call that the engine has failed."""
-        self.failure.repeat()
-        error = explain_failure(self.engine.failure(), plan, self.ranks, self.rank, self._timeout)
-        self.failure.keep(error, self.ranks[self.rank])
+        self._failure.repeat()
+        error = explain_failure(plan, self.ranks, self.rank, self._timeout, **self.engine.failure())
+        self._failure.keep(error)
         raise error
 
-    def rmsnorm(
-        self, call: Call, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    def _may_write(self, x: Tensor, out: Tensor, one_row: bool) -> bool:
+        """Whether the two lie apart or alike, or the smaller is our own block of the larger."""
+        small, large = (x, out) if x.nbytes < out.nbytes else (out, x)
+        offset = small.data_ptr() - large.data_ptr()
+        if not -small.nbytes < offset < large.nbytes:
+            return True
+        if small.nbytes == large.nbytes:
+            return offset == 0
+        return one_row and offset == self.rank * small.nbytes
+
+    def _rmsnorm(
+        self, plan: bytes, x: Tensor, out: None, residual: Tensor | None, weight: Tensor
     ) -> tuple[Tensor, Tensor]:
-        plan = self.plan(call, x, True, weight, eps)
         normed, hidden = x.new_empty(x.shape), x.new_empty(x.shape)
-        added = 0 if residual is None else residual.data_ptr()
-        pointers = x.data_ptr(), hidden.data_ptr(), added, weight.data_ptr(), normed.data_ptr()
-        if not self.engine.run(plan, *pointers):
+        norm = 0 if residual is None else residual.data_ptr(), weight.data_ptr(), normed.data_ptr()
+        if not self.engine.run(plan, x.data_ptr(), hidden.data_ptr(), True, *norm):
             self.fail(plan)
         return normed, hidden
 
-    def exchange(self, x: Tensor, out: Tensor, sends: list[int], receives: list[int]) -> None:
-        plan = plans.announcement(Call("all_to_all with splits"), (), x.dtype, "shm")
+    def _exchange(
+        self, plan: bytes, x: Tensor, out: Tensor, sends: list[int], receives: list[int]
+    ) -> Tensor:
         width = x.element_size()
         spans = b"".join(
             struct.pack("=QQ", (end - count) * width, count * width)
@@ -87,20 +127,20 @@ class ShmRoute:
         )
         if not self.engine.run_uneven(plan, x.data_ptr(), out.data_ptr(), spans):
             self.fail(plan)
+        return out
 
-    def shards(self, x: Tensor) -> Iterator[tuple[int, slice, Tensor]]:
+    def shards(self, x: Tensor) -> Iterator[tuple[int, int, Tensor]]:
         """The peers' rows are yielded where they lie, in the segment. A row must fit an area."""
         step = self.area_bytes // (x.shape[1] * x.element_size())
         for start in range(0, len(x), step):
-            rows = slice(start, start + step)
-            own = x[rows]
+            own = x[start : start + step]
             self._view(self.rank, 0, own.numel(), x.dtype).copy_(own.view(-1))
             self.engine.post()
-            yield self.rank, rows, own
+            yield self.rank, start, own
             self._wait()
             for peer in range(self.size):
                 if peer != self.rank:
-                    yield peer, rows, self._view(peer, 0, own.numel(), x.dtype).view(own.shape)
+                    yield peer, start, self._view(peer, 0, own.numel(), x.dtype).view(own.shape)
             self.engine.post()  # Nobody may overwrite an area until all have read it.
             self._wait()
 
@@ -127,12 +167,18 @@ class ShmRoute:
         ours = whole.view(outer, self.size, rows, columns)[:, self.rank]
         if outer > rows:
             ours, out = ours.transpose(0, 1), out.transpose(0, 1)
-        width, arithmetic = out.element_size(), plans.arithmetic_of(out.dtype, op)
+        width, (kind, code) = out.element_size(), plans.arithmetic_of(out.dtype, op)
         for source, target in zip(ours, out, strict=True):
             self.engine.reduce_rows(
-                *(source.data_ptr(), self.area_bytes, source.stride(0) * width),
-                *(target.data_ptr(), target.stride(0) * width, len(target), columns * width),
-                *arithmetic,
+                first=source.data_ptr(),
+                rank_stride=self.area_bytes,
+                in_stride=source.stride(0) * width,
+                out=target.data_ptr(),
+                out_stride=target.stride(0) * width,
+                rows=len(target),
+                row_bytes=columns * width,
+                type=kind,
+                op=code,
             )
 
     def _view(self, rank: int, offset: int, count: int, dtype: torch.dtype) -> Tensor:
@@ -141,4 +187,4 @@ class ShmRoute:
 
     def _wait(self) -> None:
         if not self.engine.wait():
-            self.fail(self._announced)
+            self.fail(self._compared)

@@ -14,6 +14,8 @@ import struct
 import sys
 import weakref
 
+from . import native
+
 if sys.platform != "win32":
     import fcntl
 
@@ -32,13 +34,9 @@ class Segment:
 
     @classmethod
     def create(cls, nbytes: int, header_bytes: int) -> "Segment":
-        descriptor = os.memfd_create("all_reduce_hbm", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = native.core.sealed_memfd(nbytes)
         try:
-            os.fchmod(descriptor, 0o600)
-            os.ftruncate(descriptor, nbytes)
             os.posix_fallocate(descriptor, 0, header_bytes)
-            # A segment that cannot shrink cannot raise SIGBUS.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
             os.pwrite(descriptor, secrets.token_bytes(TOKEN_BYTES), 0)
         except BaseException:
             os.close(descriptor)

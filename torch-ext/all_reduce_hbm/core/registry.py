@@ -9,12 +9,13 @@ import weakref
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed import ProcessGroup
-from torch.distributed import distributed_c10d as c10d
 
+from .._torch import live_groups, store_of, timeout_of
 from . import replay
 from .communicator import Communicator
-from .groups import Members, process_group_of
+from .group import Members, process_group_of, world
+
+bindings: dict[object, Any] = {}  # For binding.py. Each value has its group's `owner`.
 
 _communicators: dict[tuple[str, tuple[int, ...]], Communicator] = {}
 _lock = threading.RLock()
@@ -22,23 +23,27 @@ _inherited: list[object] = []  # In a forked child: the parent's world and commu
 
 
 def communicator_of(members: Members) -> Communicator:
-    found = _communicators.get((members.name, members.ranks))
-    if found is not None and found.owner() in c10d._world.pg_map:
+    key = members.name, members.ranks
+    found = _communicators.get(key)
+    if found is not None and found.owner() in live_groups:
         return found
     with _lock:
         release_destroyed()
-        key = members.name, members.ranks
         if key not in _communicators:
             _communicators[key] = _new_communicator(members)
         return _communicators[key]
 
 
 def release_destroyed(also: Communicator | None = None) -> None:
-    for key, communicator in list(_communicators.items()):
-        if communicator is also or communicator.owner() not in c10d._world.pg_map:
-            _communicators.pop(key, None)
-            communicator.turns.close()
-    replay.forget()
+    """Other groups keep all that they have bound."""
+    for key, communicator in [*_communicators.items(), *([(None, also)] if also else [])]:
+        if communicator is also or communicator.owner() not in live_groups:
+            _communicators.pop(key, None)  # type: ignore[arg-type]
+            for signature, bound in list(bindings.items()):
+                if bound.owner is communicator.owner:
+                    bindings.pop(signature, None)
+            replay.forget(communicator)
+            communicator.close()
 
 
 def refuse_forked_child(group: object) -> None:
@@ -50,10 +55,9 @@ def refuse_forked_child(group: object) -> None:
 
 
 def _new_communicator(members: Members) -> Communicator:
-    world = c10d._get_default_group()
-    refuse_forked_child(world)
+    refuse_forked_child(world())
     group = process_group_of(members)
-    owner = group if members.name else world
+    owner = group if members.name else world()
     if owner is None or members.ranks[members.rank] != dist.get_rank():
         raise RuntimeError(
             f"the group of ranks {list(members.ranks)} has been destroyed since this call was "
@@ -63,24 +67,18 @@ def _new_communicator(members: Members) -> Communicator:
     built_in = getattr(owner, "communicator", None)
     if members.name and isinstance(built_in, Communicator):
         return built_in
-    store = c10d._get_process_group_store(owner)
-    return Communicator(members, owner, store, _timeout_of(group or world, store))
-
-
-def _timeout_of(group: ProcessGroup, store: Any) -> float:
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if options is not None and hasattr(options, "_timeout"):
-            return options._timeout.total_seconds()
-    return store.timeout.total_seconds()
+    store = store_of(owner)
+    timeout = timeout_of(group or owner) or store.timeout
+    return Communicator(members, owner, store, timeout.total_seconds())
 
 
 def _disown() -> None:
     """They are kept alive, because gloo's destructor would wait for threads the child lacks."""
     global _lock
     _lock = threading.RLock()
-    _inherited.extend([*c10d._world.pg_map, *_communicators.values()])
+    _inherited.extend([*live_groups, *_communicators.values()])
     _communicators.clear()
+    bindings.clear()
     replay.forget()
 
 

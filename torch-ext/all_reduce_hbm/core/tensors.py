@@ -2,19 +2,25 @@
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+
+from .._torch import base_of, is_alias_of, is_zero_tensor
 
 
 def plain(x: Tensor) -> Tensor:
     """`x`'s values in an ordinary contiguous tensor outside autograd. Copies only if it must."""
-    if type(x) is not Tensor and hasattr(x, "trigger_wait"):  # An AsyncCollectiveTensor.
+    if hasattr(x, "trigger_wait"):  # An AsyncCollectiveTensor.
         x = x.trigger_wait()
-    if x.is_cpu and x.numel() and not x._is_zerotensor() and not _has_memory(x):
+    if is_zero_tensor(x):
+        return x.detach().clone(memory_format=torch.contiguous_format)
+    if x.is_cpu and x.numel() and not _has_memory(x):
         raise TypeError(
-            f"this {type(x).__name__} has no memory of its own: it wraps other tensors, as under "
-            "torch.vmap, or its storage was freed; pass an ordinary tensor"
+            f"this {type(x).__name__} has no memory of its own: it wraps other tensors, or its "
+            "storage was freed; pass an ordinary tensor"
         )
-    x = x.detach().resolve_conj().resolve_neg()
-    return x.clone(memory_format=torch.contiguous_format) if x._is_zerotensor() else x.contiguous()
+    if x.requires_grad or type(x) is Parameter or x.is_neg() or x.is_conj():
+        x = x.detach().resolve_conj().resolve_neg()
+    return x.contiguous()
 
 
 def is_plain(x: Tensor) -> bool:
@@ -24,30 +30,28 @@ def is_plain(x: Tensor) -> bool:
 
 def writable(out: Tensor) -> bool:
     """Whether a route may write straight to `out`'s memory."""
-    if out.is_cpu and type(out) not in (Tensor, torch.nn.Parameter):
+    if out.is_cpu and type(out) not in (Tensor, Parameter):
         return False
     if out.is_cpu and out.numel() and not _has_memory(out):
         raise ValueError("the output tensor has no memory of its own; its storage may be freed")
     return out.is_contiguous() and not (out.is_conj() or out.is_neg())
 
 
-def check_like(name: str, other: Tensor, x: Tensor) -> None:
-    for field in ("shape", "dtype", "device"):
-        theirs, ours = getattr(other, field), getattr(x, field)
-        if theirs != ours:
-            raise ValueError(f"{name} has {field} {theirs}, but x has {ours}")
+def check_like(name: str, other: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    for field, wanted in (("shape", shape), ("dtype", x.dtype), ("device", x.device)):
+        if getattr(other, field) != wanted:
+            raise ValueError(f"{name} has {field} {getattr(other, field)}, but needs {wanted}")
 
 
-def check_out(out: Tensor, x: Tensor) -> None:
-    check_like("out", out, x)
+def check_out(out: Tensor, x: Tensor, shape: tuple[int, ...]) -> None:
+    check_like("out", out, x, shape)
     if torch.compiler.is_compiling() or x.numel() == 0:
         return
-    base = out if out._base is None else out._base
-    if out.requires_grad and torch.is_grad_enabled() and base.is_leaf:
+    if out.requires_grad and torch.is_grad_enabled() and base_of(out).is_leaf:
         raise ValueError("out is a leaf that requires grad; write to it under torch.no_grad()")
     if any(step == 0 and size > 1 for size, step in zip(out.shape, out.stride(), strict=True)):
         raise ValueError("out is an expanded tensor, whose elements share memory; clone it first")
-    if out is not x and _partly_overlap(out, x):
+    if out is not x and out.shape == x.shape and _partly_overlap(out, x):
         raise ValueError("out partly overlaps x; pass out=x for in place, or a separate tensor")
 
 
@@ -67,7 +71,7 @@ def _partly_overlap(a: Tensor, b: Tensor) -> bool:
     width = a.element_size()
     if a.is_cpu and type(a) is Tensor and type(b) is Tensor and _has_memory(a) and _has_memory(b):
         distance = b.data_ptr() - a.data_ptr()
-    elif torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
+    elif is_alias_of(a, b):
         distance = int(b.storage_offset() - a.storage_offset()) * width
     else:
         return False

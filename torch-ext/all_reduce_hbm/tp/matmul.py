@@ -7,20 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ..autograd import AllGather, ReduceScatter
-from ..calls import Call
-from ..checks import (
-    check_divisible,
-    check_op,
-    check_tensor,
-    checked_dim,
-    checked_members,
-    needs_grad,
-)
+from .._torch import are_transforms_active
+from ..autograd import AllGather, Grads, ReduceScatter
 from ..collectives import all_gather, reduce_scatter
-from ..dispatch import is_traced, run
-from ..groups import Members, Ranks
-from . import overlap
+from ..core.binding import bind
+from ..core.checks import check_divisible, check_op, check_tensor, checked_dim, needs_grad
+from ..core.compile import is_traced, ordered_op
+from ..core.group import Members, Ranks, members_of
+from ..core.registry import communicator_of
+from ..core.tensors import plain
+from ..routes.base import Call, Run, result_shape
 
 
 def all_gather_matmul(
@@ -39,18 +35,19 @@ def all_gather_matmul(
         raise TypeError(f"bs must be a list of matrices, not {type(bs).__name__}")
     a, *bs = _checked_factors(a, bs)
     dim = checked_dim("gather_dim", gather_dim, a.shape)
-    _check_contraction(a.shape[-1] * (checked_members(ranks).size if dim == a.ndim - 1 else 1), bs)
-    if not torch.compiler.is_compiling() and not overlap.worth_gathering_in_pieces(
-        a, dim, return_a
-    ):
-        gathered = all_gather(a, ranks, dim=dim)  # The short way: at these sizes Python counts.
-        return gathered if return_a else None, [gathered @ b for b in bs]
-    members = checked_members(ranks)
-    if needs_grad(a, *bs):
-        results = GatherMatmul.apply(a, members, dim, bool(return_a), *bs)
+    members, return_a = bind(a, ("all_gather", ranks, None, "sum", False, dim))[0], bool(return_a)
+    _check_contraction(a.shape[-1] * (members.size if dim == a.ndim - 1 else 1), bs)
+    if _is_composed(a) or not (is_traced(a) or _fused_gather(a, bs, members, dim, return_a)):
+        gathered = all_gather(a, ranks, dim=dim)
+        results = [gathered @ b for b in bs] + [gathered] * return_a
+    elif needs_grad(a, *bs):
+        results = GatherMatmul.apply(a, members, dim, return_a, *bs)
     else:
-        results = _gather_matmul(a, bs, members, dim, bool(return_a))
-    return results[-1] if return_a else None, list(results[: len(bs)])
+        results = _gather_matmul(a, bs, members, dim, return_a)
+    whole = results[-1] if return_a else None
+    if whole is not None and needs_grad(a, *bs):  # The backward needs it; the caller may edit it.
+        whole = whole.clone()
+    return whole, list(results[: len(bs)])
 
 
 def matmul_reduce_scatter(
@@ -61,10 +58,10 @@ def matmul_reduce_scatter(
     dim = checked_dim("scatter_dim", scatter_dim, a.shape)
     _check_contraction(a.shape[-1], [b])
     check_op(op, a.dtype, ("sum", "avg"))
-    if not torch.compiler.is_compiling() and not overlap.worth_scattering_in_pieces(a, b):
-        return reduce_scatter(a @ b, ranks, dim=dim, op=op)
-    members = checked_members(ranks)
+    members = members_of(ranks)
     check_divisible("matmul_reduce_scatter", (*a.shape[:-1], b.shape[1]), dim, members.size)
+    if _is_composed(a) or not (is_traced(a) or _fused_scatter(a, b, members, dim, op)):
+        return reduce_scatter(a @ b, ranks, dim=dim, op=op)
     if needs_grad(a, b):
         return MatmulScatter.apply(a, b, members, dim, op)
     return _matmul_scatter(a, b, members, dim, op)
@@ -81,7 +78,7 @@ class GatherMatmul(Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> Grads:
         (a, *bs), members, dim = ctx.saved_tensors, ctx.members, ctx.dim
         grad_a = None
         if ctx.needs_input_grad[0] and len(bs) == len(grads) == 1:
@@ -105,7 +102,7 @@ class MatmulScatter(Function):
         return _matmul_scatter(a, b, members, dim, op)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Grads:
         a, b = ctx.saved_tensors
         grad = grad / ctx.members.size if ctx.op == "avg" else grad
         factors = [b.mH] if ctx.needs_input_grad[0] else []
@@ -114,31 +111,89 @@ class MatmulScatter(Function):
         return grad_a[0] if factors else None, grad_b, None, None, None
 
 
+def _is_composed(a: Tensor) -> bool:
+    """Neuron's compiler and torch.func see the collective and the matmul apart."""
+    return are_transforms_active() or (a.device.type == "neuron" and is_traced(a))
+
+
 def _gather_matmul(
     a: Tensor, bs: Sequence[Tensor], members: Members, dim: int, return_a: bool
 ) -> list[Tensor]:
-    if a.device.type == "neuron" or not bs:
-        gathered = run(a, members, _call("all_gather", members, dim))
-        return [gathered @ b for b in bs] + [gathered] * return_a
-    if not is_traced(a):
-        return overlap.gather_matmul(a, bs, members, dim, return_a)
-    from . import ops
-
-    return ops.all_gather_matmul(a, list(bs), *members[:3], dim, return_a)
+    """Return the products, followed by the gathered `a` if it is asked for."""
+    if is_traced(a) and a.device.type != "neuron":
+        return gather_matmul(a, list(bs), *members[:3], dim, return_a)
+    return _gather_now(a, bs, members, dim, return_a)
 
 
 def _matmul_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) -> Tensor:
-    if a.device.type == "neuron":
-        return run(a @ b, members, _call("reduce_scatter", members, dim, op))
-    if not is_traced(a):
-        return overlap.matmul_scatter(a, b, members, dim, op)
-    from . import ops
-
-    return ops.matmul_reduce_scatter(a, b, *members[:3], dim, op)
+    if is_traced(a) and a.device.type != "neuron":
+        return matmul_scatter(a, b, *members[:3], dim, op)
+    return _scatter_now(a, b, members, dim, op)
 
 
-def _call(collective: str, members: Members, dim: int, op: str = "sum") -> Call:
-    return Call(collective, op, dim, partition=members.partition)
+@ordered_op
+def gather_matmul(
+    a: Tensor, bs: list[Tensor], ranks: Sequence[int], rank: int, group: str, dim: int, keep: bool
+) -> list[Tensor]:
+    return _gather_now(a, bs, Members(tuple(ranks), rank, group), dim, keep)
+
+
+@gather_matmul.register_fake
+def _(
+    a: Tensor, bs: list[Tensor], ranks: Sequence[int], rank: int, group: str, dim: int, keep: bool
+) -> list[Tensor]:
+    shape = result_shape(Call("all_gather", dim=dim), a.shape, len(ranks))
+    return [a.new_empty((*shape[:-1], b.shape[1])) for b in bs] + [a.new_empty(shape)] * keep
+
+
+@ordered_op
+def matmul_scatter(
+    a: Tensor, b: Tensor, ranks: Sequence[int], rank: int, group: str, dim: int, op: str
+) -> Tensor:
+    return _scatter_now(a, b, Members(tuple(ranks), rank, group), dim, op)
+
+
+@matmul_scatter.register_fake
+def _(a: Tensor, b: Tensor, ranks: Sequence[int], rank: int, group: str, dim: int, op: str) -> Any:
+    product = (*a.shape[:-1], b.shape[1])
+    return a.new_empty(result_shape(Call("reduce_scatter", dim=dim), product, len(ranks)))
+
+
+def _gather_now(
+    a: Tensor, bs: Sequence[Tensor], members: Members, dim: int, return_a: bool
+) -> list[Tensor]:
+    bs = [b.detach() for b in bs]
+    if fused := _fused_gather(a, bs, members, dim, return_a):
+        return fused(plain(a), None, *bs)
+    gathered = _bound(members, _call("all_gather", members, dim), a.shape, a)(plain(a))
+    return [gathered @ b for b in bs] + [gathered] * return_a
+
+
+def _scatter_now(a: Tensor, b: Tensor, members: Members, dim: int, op: str) -> Tensor:
+    if fused := _fused_scatter(a, b, members, dim, op):
+        return fused(plain(a), None, b.detach())
+    y = plain(a @ b)
+    return _bound(members, _call("reduce_scatter", members, dim, op), y.shape, y)(y)
+
+
+def _fused_gather(
+    a: Tensor, bs: Sequence[Tensor], members: Members, dim: int, return_a: bool
+) -> Run | None:
+    call = _call("all_gather_matmul", members, dim, "sum", return_a, *[b.shape[1] for b in bs])
+    return _bound(members, call, a.shape, a) if bs else None
+
+
+def _fused_scatter(a: Tensor, b: Tensor, members: Members, dim: int, op: str) -> Run | None:
+    call = _call("matmul_reduce_scatter", members, dim, op)
+    return _bound(members, call, (*a.shape[:-1], b.shape[1]), a)
+
+
+def _bound(members: Members, call: Call, shape: tuple[int, ...], like: Tensor) -> Any:
+    return communicator_of(members).bind(call, shape, like.dtype, like.device.type)
+
+
+def _call(collective: str, members: Members, dim: int, op: str = "sum", *operands: Any) -> Call:
+    return Call(collective, op, dim, 0, False, None, members.partition, operands)
 
 
 def _weight_grad(a: Tensor, grad: Tensor) -> Tensor:

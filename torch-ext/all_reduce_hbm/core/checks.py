@@ -7,42 +7,36 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .calls import OPS, REDUCING, Call, can_reduce
-from .groups import Members, Ranks, members_of
-from .routes import nki
+from .._torch import are_transforms_active, in_dual_level, is_functionalized
+from ..routes.base import OPS, REDUCING, SCATTERING, Call, can_reduce
+from .group import Members, Ranks, members_of
+
+Request = tuple[Any, ...]  # A call's arguments but its tensors, as for `checked`.
 
 
 def checked(
-    collective: str,
     x: Tensor,
+    collective: str,
     ranks: Ranks,
     lnc: int | None = None,
-    *,
     op: str = "sum",
+    retile: bool = False,
     dim: int = 0,
     src: int | None = None,
-    retile: bool = False,
 ) -> tuple[Members, Call]:
     check_tensor("x", x)
-    members = checked_members(ranks)
-    _check_lnc(lnc, x)
+    members = members_of(ranks)
+    if lnc is not None and (not _is_integer(lnc) or lnc not in (1, 2)):
+        raise ValueError(f"lnc must be 1, 2 or None (to detect it), not {lnc!r}")
     if collective in REDUCING:
         check_op(op, x.dtype)
     root = _checked_root(src, members) if collective == "broadcast" else 0
     if collective == "all_gather":
         dim = checked_dim("dim", dim, x.shape or (1,))
-    elif collective in ("reduce_scatter", "all_to_all"):
+    elif collective in SCATTERING:
         dim = checked_dim("dim", dim, x.shape)
         check_divisible(collective, x.shape, dim, members.size)
-    return members, Call(collective, op, dim, root, bool(retile), members.partition)
-
-
-def checked_members(ranks: Ranks) -> Members:
-    if not torch.compiler.is_dynamo_compiling():
-        return members_of(ranks)
-    from . import tracing
-
-    return tracing.members_of(ranks)
+    return members, Call(collective, op, dim, root, bool(retile), lnc, members.partition)
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -57,8 +51,10 @@ def check_tensor(name: str, x: Any) -> None:
         raise TypeError(f"{name} is a {kind} tensor; collectives take dense tensors only")
     if hasattr(x, "placements"):
         raise TypeError(f"{name} is a DTensor; pass {name}.to_local(), or use its redistribute()")
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+    if in_dual_level() and forward_ad.unpack_dual(x).tangent is not None:
         raise NotImplementedError(f"{name} has a tangent, but collectives have no forward-mode AD")
+    if not torch.compiler.is_compiling() and are_transforms_active() and is_functionalized(x):
+        raise TypeError(f"{name} has no memory of its own under functionalize; use torch.compile")
 
 
 def check_op(op: str, dtype: torch.dtype, allowed: tuple[str, ...] = OPS) -> None:
@@ -104,18 +100,3 @@ def _checked_root(src: Any, members: Members) -> int:
             f"src={src!r} is not one of the group's global ranks {list(members.ranks)}"
         )
     return members.ranks.index(operator.index(src))
-
-
-def _check_lnc(lnc: int | None, x: Tensor) -> None:
-    if lnc is None:
-        return
-    if not _is_integer(lnc) or lnc not in (1, 2):
-        raise ValueError(f"lnc must be 1, 2 or None (to detect it), not {lnc!r}")
-    if x.device.type != "neuron":
-        return
-    if torch.compiler.is_dynamo_compiling():
-        from . import tracing
-
-        tracing.check_lnc(operator.index(lnc))
-    else:
-        nki.check_lnc(lnc)

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..routes.shm.native import ISAS
+
 PREFIX = "ALL_REDUCE_HBM_"
-ISAS = ("portable", "neon", "avx2", "avx512")  # A cap allows itself and those before it.
 
 
 class Settings(NamedTuple):
@@ -13,6 +14,11 @@ class Settings(NamedTuple):
     timeout: float | None
     isa: str | None
     nki_max_bytes: float
+    check: bool
+
+    @property
+    def fast(self) -> bool:
+        return self.route == "auto"
 
 
 def read_settings() -> Settings:
@@ -21,6 +27,7 @@ def read_settings() -> Settings:
         timeout=_positive("TIMEOUT", "seconds"),
         isa=_choice("ISA", ISAS),
         nki_max_bytes=_positive("NKI_MAX_BYTES", "bytes") or 128 << 20,
+        check=_choice("CHECK", ("0", "1")) == "1",
     )
 
 

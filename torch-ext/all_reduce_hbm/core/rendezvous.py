@@ -16,14 +16,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .errors import AbsentError, CollectiveError, PeerLostError, name_ranks
+from ..errors import AbsentError, CollectiveError, PeerLostError, name_ranks
 
 
 class Handshake:
     """Call `introduce` first, and then `share` at least once, inside `running()`."""
 
-    def __init__(self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: float) -> None:
-        label = hashlib.sha256(repr(tuple(ranks)).encode()).hexdigest()[:16]
+    def __init__(
+        self, store: dist.Store, ranks: Sequence[int], rank: int, timeout: float, device: str
+    ) -> None:
+        label = hashlib.sha256(repr((device, *ranks)).encode()).hexdigest()[:16]
         self._store = dist.PrefixStore(f"all_reduce_hbm/{label}", store)
         self._ranks, self._rank, self._timeout = list(ranks), rank, timeout
         self._nonce = secrets.token_hex(16)
@@ -115,7 +117,8 @@ class Handshake:
                 raise AbsentError(
                     f"{self._where()} waited {self._timeout:g} s for "
                     f"{name_ranks(self._ranks[rank] for rank in absent)}: exited, stuck, or never "
-                    "calling with this group. Every member must call, with the same `ranks`."
+                    "calling with this group. Every member must call, with the same `ranks` and "
+                    "the same type of device."
                 )
             time.sleep(min(0.1, 0.0002 + waited / 8))
 

@@ -1,21 +1,19 @@
 """What the `ranks` argument means."""
 
 import operator
-import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Union
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
-from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 
-from .errors import name_ranks
+from .. import _torch
+from ..errors import name_ranks
+from ..routes.base import Partition
 
-if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
-
-Ranks = Union[None, Sequence[int], Sequence[Sequence[int]], ProcessGroup, "DeviceMesh"]
-Partition = tuple[tuple[int, ...], ...]
+Ranks = Sequence[int] | Sequence[Sequence[int]] | ProcessGroup | DeviceMesh | None
 
 
 class Members(NamedTuple):
@@ -33,15 +31,17 @@ class Members(NamedTuple):
 
 def members_of(ranks: Ranks) -> Members:
     """Check `ranks` and find the caller in it. Nothing is sent."""
+    if is_dynamo_compiling():
+        return Members(*_as_constants(constant(ranks)))
     if not dist.is_initialized():
         raise RuntimeError(
             "there is no process group; call init_process_group() before the first collective"
         )
     if ranks is None:
-        return _of_process_group(c10d._get_default_group())
+        return _of_process_group(world())
     if isinstance(ranks, ProcessGroup):
         return _of_process_group(ranks)
-    if is_mesh(ranks):
+    if isinstance(ranks, DeviceMesh):
         return _of_mesh(ranks)
     if isinstance(ranks, int) and ranks == dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"rank {dist.get_rank()} is not in this process group; only members call")
@@ -54,28 +54,58 @@ def members_of(ranks: Ranks) -> Members:
     return _of_lists(ranks if nested else [ranks])
 
 
-def is_mesh(ranks: object) -> bool:
-    module = sys.modules.get("torch.distributed.device_mesh")
-    return module is not None and isinstance(ranks, module.DeviceMesh)
+def constant(value: Any) -> Any:
+    """Dynamic shapes make symbols of integers. A rank must be a constant, with a guard on it."""
+    if isinstance(value, (list, tuple, range)):
+        return tuple([constant(item) for item in value])
+    whole = isinstance(value, int) and not isinstance(value, bool)
+    return operator.index(value) if whole else value
 
 
-def process_group_of(members: Members) -> ProcessGroup | None:
-    """The process group that `members` names, or for a plain list the first with its ranks."""
-    for group, ranks in list(c10d._world.pg_group_ranks.items()):
-        named = not members.name or c10d._world.pg_names.get(group) == members.name
-        if named and isinstance(group, ProcessGroup) and tuple(ranks) == members.ranks:
-            return group
-    return None
+@_torch.constant_when_compiled
+def _as_constants(ranks: Ranks) -> tuple[Any, ...]:
+    return tuple(members_of(ranks))
+
+
+def world() -> Any:
+    return dist.group.WORLD
+
+
+def spelling(ranks: Any) -> object:
+    """Plain values that stand for `ranks` while its group lives. They outlive a sliced mesh."""
+    if isinstance(ranks, DeviceMesh):
+        return "mesh", _torch.group_names_of(ranks)
+    if isinstance(ranks, ProcessGroup):
+        return "group", id(ranks)
+    return list(ranks) if isinstance(ranks, range) else ranks
+
+
+def process_group_of(members: Members, device: str | None = None) -> ProcessGroup | None:
+    """The process group that `members` names, if it serves `device`.
+
+    A list, or the world, may also use any other with its ranks. For a device, gloo comes last.
+    """
+    anonymous = not members.name or (device and members.name == _torch.name_of(world()))
+    found = [
+        group
+        for group, ranks in list(_torch.ranks_by_group.items())
+        if group in _torch.live_groups and tuple(ranks) == members.ranks
+        if anonymous or _torch.name_of(group) == members.name
+        if device is None or device in _torch.devices_of(group)
+    ]
+    if device not in (None, "cpu"):
+        found.sort(key=lambda group: dist.get_backend(group) == "gloo")
+    return found[0] if found else None
 
 
 def _of_process_group(group: ProcessGroup) -> Members:
-    if group not in c10d._world.pg_map:
+    if group not in _torch.live_groups:
         raise ValueError(
             "this process group has been destroyed, or torch.distributed never made it"
         )
     ranks = tuple(dist.get_process_group_ranks(group))
     whole = (ranks,) if len(ranks) == dist.get_world_size() else ()
-    return Members(ranks, ranks.index(dist.get_rank()), c10d._world.pg_names[group], whole)
+    return Members(ranks, ranks.index(dist.get_rank()), _torch.name_of(group), whole)
 
 
 def _of_mesh(mesh: Any) -> Members:
@@ -84,7 +114,7 @@ def _of_mesh(mesh: Any) -> Members:
     if mesh.get_coordinate() is None:
         raise ValueError(f"rank {dist.get_rank()} is not in {mesh}; only members call")
     members = _of_process_group(mesh.get_group())
-    grid = mesh._get_root_mesh().mesh
+    grid = _torch.root_of(mesh).mesh
     for dim in range(grid.ndim):
         rows = [tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()]
         if members.ranks in rows:

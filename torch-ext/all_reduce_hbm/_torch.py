@@ -1,0 +1,114 @@
+"""Every private name of torch's that the package uses.
+
+Each was seen on torch 2.10, 2.12 and 2.13, unless its comment says otherwise.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses import FakeTensor as FakeTensor
+from torch.autograd import forward_ad, profiler
+from torch.distributed import ProcessGroup
+from torch.distributed import distributed_c10d as c10d
+from torch.utils import _python_dispatch, _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+EXTENSION_FILE = torch._C.__file__
+functional_collectives = torch.ops._c10d_functional
+
+# What watches the operators that run.
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+is_jit_tracing = torch._C._is_tracing
+are_transforms_active = torch._C._are_functorch_transforms_active
+is_profiling = functools.partial(getattr, profiler, "_is_profiler_enabled")
+# Module variables, each with its value while nothing watches.
+FLAGS = (
+    (vars(profiler), "_is_profiler_enabled", False),
+    (vars(forward_ad), "_current_level", -1),
+    (vars(_python_dispatch), "_is_in_torch_dispatch_mode", False),
+)
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
+
+def is_tracing() -> bool:
+    """Whether this thread's operators are being recorded, other than by Dynamo."""
+    if count_dispatch_modes() or is_jit_tracing():
+        return True
+    in_mode = _python_dispatch._is_in_torch_dispatch_mode  # Cheaper than the next line.
+    return in_mode and torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# Tensors.
+
+is_zero_tensor = Tensor._is_zerotensor
+is_functionalized = torch._is_functional_tensor
+is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+increment_versions = torch._C._increment_version
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Skips the dispatcher.
+
+
+def base_of(x: Tensor) -> Tensor:
+    return x if x._base is None else x._base
+
+
+# Process groups and meshes.
+
+live_groups = c10d._pg_map
+ranks_by_group = c10d._pg_group_ranks
+store_of = c10d._get_process_group_store
+
+
+def devices_of(group: ProcessGroup) -> list[str]:
+    return [device.type for device in group._device_types]
+
+
+def backend_of(group: ProcessGroup, device: str) -> Any:
+    return group._get_backend(torch.device(device))
+
+
+def timeout_of(group: ProcessGroup) -> timedelta | None:
+    options = (getattr(backend_of(group, device), "options", None) for device in devices_of(group))
+    return next((item._timeout for item in options if hasattr(item, "_timeout")), None)  # type: ignore[union-attr]
+
+
+def serve_with_gloo(group: ProcessGroup, gloo: dist.ProcessGroupGloo) -> None:
+    group._set_default_backend(ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, gloo)
+
+
+def name_of(group: ProcessGroup) -> str:
+    return c10d._pg_names[group]
+
+
+def group_names_of(mesh: Any) -> list[str] | None:
+    return getattr(mesh, "_dim_group_names", None)
+
+
+def root_of(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
+# ProcessGroup's methods for whole tensors, which 2.13 renamed.
+ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = (
+    ("all_gather_single", "reduce_scatter_single", "all_to_all_single")
+    if hasattr(ProcessGroup, "all_gather_single")
+    else ("_allgather_base", "_reduce_scatter_base", "alltoall_base")
+)

@@ -1,0 +1,202 @@
+"""This rank's live state for one group: its routes, what is bound to them, and their order."""
+
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.profiler import record_function
+
+from .._torch import is_profiling, live_groups
+from ..errors import FirstFailure
+from ..routes.base import FUSED, ROUTES, Call, LocalRoute, Route, Run, Shape
+from ..routes.compare import comparison
+from ..routes.dist import DistRoute, private_gloo
+from .agreement import Agreement, Meeting, agree
+from .group import Members, process_group_of
+from .queue import Turns
+from .settings import read_settings
+
+_Result = TypeVar("_Result")
+
+CAPACITY = 4096  # Signatures in a cache.
+
+counts = dict.fromkeys(ROUTES, 0)
+
+
+class Choice(NamedTuple):
+    route: Route
+    reason: str
+    serves: bool  # False for a fused call that must run unfused.
+
+
+class Communicator:
+    def __init__(
+        self, members: Members, owner: ProcessGroup, store: dist.Store, timeout: float
+    ) -> None:
+        """It lasts as long as `owner`: the group's process group, or for a plain list the world."""
+        self.members, self._store = members, store
+        self.owner = weakref.ref(owner, bool)  # With a callback, no other communicator shares it.
+        self.settings = read_settings()
+        self.timeout = self.settings.timeout or timeout
+        self.turns, self.failure = Turns(), FirstFailure(members.ranks[members.rank])
+        self.bind: Any = functools.lru_cache(CAPACITY)(self._bind)
+        self._agreements: dict[str, Agreement] = {}
+        self._groups: dict[str, Callable[[], ProcessGroup | None]] = {}
+        self._gloo: ProcessGroup | None = None
+
+    def close(self) -> None:
+        """Let go of the segment and the sockets now, without waiting for the garbage collector."""
+        self.turns.close()
+        self.bind.cache_clear()
+        self._agreements, self._gloo = {}, None
+
+    def agreement(self, device: str = "cpu") -> Agreement:
+        """The first use waits for all members."""
+        return self._agreements.get(device) or self.turns.take(lambda: self._agree(device))
+
+    def choose(self, call: Call, shape: Shape, dtype: torch.dtype, device: str) -> Choice:
+        """The first route that does not refuse. A failed call is never retried on another."""
+        if call.collective in FUSED:
+            plain = call._replace(collective=FUSED[call.collective], operands=())
+            route, reason, _ = self.choose(plain, shape, dtype, device)
+            refusal = route.refusal(call, shape, dtype)
+            return Choice(
+                route, f"{reason}; unfused: {refusal}" if refusal else reason, not refusal
+            )
+        refusals: list[str] = []
+        fast = LocalRoute() if self.members.size == 1 else self.agreement(device).route
+        for route in (fast, self.fallback(device)):
+            if not (refusal := route.refusal(call, shape, dtype)):
+                break
+            refusals.append(refusal)
+        return Choice(route, "; ".join(refusals) or route.reason, True)
+
+    def _bind(self, call: Call, shape: Shape, dtype: torch.dtype, device: str) -> Run | None:
+        """Return run(x, out=None, *operands) for plain tensors; None for a refused fused call."""
+        route, _, serves = self.choose(call, shape, dtype, device)
+        if not serves:
+            return None
+        return self.as_call(route.bind(call, shape, dtype), route, call, shape, dtype, device)
+
+    def as_call(
+        self, bound: Run, route: Route, call: Call, shape: Shape, dtype: torch.dtype, device: str
+    ) -> Run:
+        """Make `bound` a call of this group: counted, profiled, and on the CPU in its turn."""
+        name, nbytes = route.name, math.prod(shape) * dtype.itemsize
+        label = f"all_reduce_hbm::{call.collective} route={name} bytes={nbytes}"
+        if device == "cpu" or self._checks(device):
+            checks = [] if route.lockstep else self._comparisons(call, shape, dtype, name)
+            bound = functools.partial(self._ordered, bound, checks, route.lockstep)
+
+        def run(x: Tensor, out: Tensor | None = None, *operands: Any) -> Any:
+            counts[name] += 1
+            if is_profiling():
+                with record_function(label):
+                    y = bound(x, out, *operands)
+            else:
+                y = bound(x, out, *operands)
+            return y if out is None or y is out else out.copy_(y)
+
+        return run
+
+    def in_turn(self, action: Callable[[], _Result]) -> _Result:
+        try:
+            return self.turns.take(action)
+        except (KeyboardInterrupt, SystemExit):  # This rank's next call must not pass for this one.
+            self.abandon()
+            raise
+
+    def abandon(self) -> None:
+        """Make the calls that wait for this rank fail, on every rank of its host."""
+        if (agreement := self._agreements.get("cpu")) and agreement.shm:
+            agreement.shm.engine.abandon()
+
+    def fallback(self, device: str) -> DistRoute:
+        find = functools.partial(self.process_group, device)
+        return DistRoute(find, self.members.rank, self.members.size, device)
+
+    def process_group(self, device: str) -> ProcessGroup:
+        """Where the `dist` route goes. That is never the "shm" backend, which would come back."""
+        if device == "cpu" and self._gloo:
+            return self._gloo
+        if device in self._groups and (known := self._groups[device]()) in live_groups:
+            return known  # type: ignore[return-value]
+        group = process_group_of(self.members, device)
+        if device == "cpu" and (group is None or "shm" in dist.get_backend(group)):
+            return self.gloo()
+        if group is None:
+            ranks = list(self.members.ranks)
+            raise RuntimeError(
+                f"this call goes through torch.distributed, which has no {device} process "
+                f"group for ranks {ranks}; call dist.new_group({ranks}) on every rank first"
+            )
+        self._groups[device] = weakref.ref(group)
+        return group
+
+    def gloo(self, store: dist.Store | None = None) -> ProcessGroup:
+        """The group's private gloo. The first use waits for all members, on `store` if given."""
+        if self._gloo is None and self.members.size == 1:
+            self._gloo = private_gloo(dist.HashStore(), 0, 1, self.timeout)
+        elif self._gloo is None:
+            name = f"{self.agreement().digest}/all"
+            self._gloo = self._connect(name, self.members.rank, self.members.size, store)
+        return self._gloo
+
+    def _connect(self, name: str, rank: int, size: int, store: Any = None) -> ProcessGroup:
+        if store is None:
+            store = self._store
+            with contextlib.suppress(RuntimeError):  # Not every store can.
+                store = store.clone()  # gloo blocks its client, which other threads may need.
+        prefixed = dist.PrefixStore(f"all_reduce_hbm/{name}", store)
+        return private_gloo(prefixed, rank, size, self.timeout)
+
+    def _checks(self, device: str) -> bool:
+        return self.members.size > 1 and self.agreement(device).check
+
+    def _comparisons(self, *signature: Any) -> list[Callable[[], None]]:
+        """On the segment, where there is one. With CHECK, over gloo too if need be."""
+        if self.members.size == 1:
+            return []
+        cpu, members = self.agreement(), self.members
+        checks = [cpu.shm.comparison(*signature)] if cpu.shm else []
+        if cpu.check and len(cpu.hosts) != 1:
+            over = DistRoute(self.gloo, members.rank, members.size)
+            checks.append(comparison(over, [[rank] for rank in members.ranks], *signature))
+        return checks
+
+    def _ordered(self, run: Run, checks: list[Run], lockstep: bool, *arguments: Any) -> Any:
+        def turn() -> Any:
+            self.failure.repeat()
+            half_way = True
+            try:
+                for check in checks:
+                    check()
+                half_way = lockstep
+                return run(*arguments)
+            except Exception as error:
+                if half_way:
+                    self.failure.keep(error)
+                    self.abandon()
+                raise
+
+        return self.in_turn(turn)
+
+    def _agree(self, device: str) -> Agreement:
+        self.failure.repeat()
+        if device not in self._agreements:
+            facts = self.members, self.settings, self.timeout, self._store, self.failure
+            try:
+                self._agreements[device] = agree(device, Meeting(*facts, self._connect))
+            except ImportError:  # All members have met, and all raise it.
+                raise
+            except BaseException as error:
+                self.failure.keep(error)
+                raise
+        return self._agreements[device]

@@ -1,0 +1,104 @@
+"""The raw collective, below autograd: run a checked call now, or record it in a traced graph.
+
+In a graph it is one opaque operator with an ordered effect, so no pass can drop or reorder it.
+Neuron's compiler cannot run such an operator, so there the route itself is traced.
+"""
+
+import operator
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from .._torch import FakeTensor, constant_when_compiled, is_tracing
+from ..routes import neuron
+from ..routes.base import Call, LocalRoute, Partition, Shape, result_shape
+from ..routes.functional import FunctionalRoute
+from .group import Members, constant
+from .registry import communicator_of
+from .tensors import plain
+
+# A pip copy and a Hub copy each have their own operators.
+NAMESPACE = __name__.removesuffix(".core.compile").replace(".", "_")
+
+_neuron = types.SimpleNamespace()
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether torch is watching the operators that run, or `x` has no data."""
+    return is_compiling() or is_tracing() or x.is_meta or isinstance(x, FakeTensor)
+
+
+def run(x: Tensor, members: Members, call: Call) -> Tensor:
+    if is_traced(x):
+        if x.device.type != "neuron":
+            return collective(x, *members[:3], *call[:4])
+        if is_compiling() or isinstance(x, FakeTensor):
+            return _kept(_trace_on_neuron(x.contiguous(), members, call))
+    return communicator_of(members).bind(call, x.shape, x.dtype, x.device.type)(plain(x))
+
+
+def ordered_op(function: Callable[..., Any]) -> Any:
+    """Register `function` as an operator that graphs must run, and run in program order."""
+    op = torch.library.custom_op(f"{NAMESPACE}::{function.__name__}", function, mutates_args=())
+    if hasattr(op, "register_effect"):  # On an older torch, `doctor` must still start.
+        op.register_effect(torch.library.EffectType.ORDERED)
+    return op
+
+
+@ordered_op
+def collective(
+    x: Tensor, ranks: Sequence[int], rank: int, group: str, name: str, op: str, dim: int, root: int
+) -> Tensor:
+    bind = communicator_of(Members(tuple(ranks), rank, group)).bind
+    return bind(Call(name, op, dim, root), x.shape, x.dtype, x.device.type)(plain(x))
+
+
+@collective.register_fake
+def _(
+    x: Tensor, ranks: Sequence[int], rank: int, group: str, name: str, op: str, dim: int, root: int
+) -> Tensor:
+    return x.new_empty(result_shape(Call(name, op, dim, root), x.shape, len(ranks)))
+
+
+def _kept(y: Tensor) -> Tensor:
+    """Return `y`, and make a Neuron graph compute it even if this rank does not use it.
+
+    That compiler keeps only what reaches an output, so an element of `y` is added to a buffer.
+    """
+    if is_dynamo_compiling() and y.numel() and _make_sink():
+        _neuron.sink.add_(y.detach().flatten()[0] != 0)
+    return y
+
+
+@constant_when_compiled
+def _make_sink() -> bool:
+    if not hasattr(_neuron, "sink"):
+        with torch.inference_mode(False):
+            _neuron.sink = torch.zeros((), dtype=torch.int32).to("neuron")
+    return True
+
+
+def _trace_on_neuron(x: Tensor, members: Members, call: Call) -> Tensor:
+    shape = tuple([operator.index(length) for length in x.shape])
+    if members.size == 1:
+        return LocalRoute().bind(call, shape, x.dtype)(x, None)
+    lnc, partition, group = _plan(constant(tuple(members)), constant(tuple(call)), shape, x.dtype)
+    if lnc:
+        return neuron.bind_kernel(call, shape, lnc, constant(partition))(x.detach(), None)
+    return FunctionalRoute(group, members.rank, members.size).bind(call, shape, x.dtype)(x, None)
+
+
+@constant_when_compiled
+def _plan(
+    members: tuple[Any, ...], fields: tuple[Any, ...], shape: Shape, dtype: torch.dtype
+) -> tuple[int, Partition, str]:
+    """The LNC and partition for the kernel, or else a process group's name."""
+    communicator, call = communicator_of(Members(*members)), Call(*fields)
+    route = communicator.choose(call, shape, dtype, "neuron").route
+    if isinstance(route, neuron.NeuronRoute) and neuron.traceable():
+        return route.lnc, route.partition(call), ""
+    return 0, (), communicator.process_group("neuron").group_name

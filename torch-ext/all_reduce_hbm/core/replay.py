@@ -1,0 +1,86 @@
+"""The short way into the engine, for a call like one that has already run on `shm`.
+
+At decode sizes even a look-up in Python takes as long as the collective. So replay.cpp keeps the
+engine's plan under the call's signature, and checks what is left: the state of the tensors and of
+torch. For anything unusual `replay` returns None, and the call goes the long way, which knows what
+to do or say about it.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..routes.base import Call, result_shape
+from ..routes.shm import native, plans
+from .checks import Request
+from .communicator import Communicator
+from .group import spelling
+
+
+def _new_replays() -> Any:
+    """None without the core, or on a torch whose tensors it cannot read."""
+    with contextlib.suppress(AttributeError, ValueError):
+        native.core.use_torch(
+            tensor_type=Tensor,
+            parameter_type=torch.nn.Parameter,
+            exchange=Tensor.__dlpack_c_exchange_api__,
+            guards=(_torch.count_dispatch_modes, _torch.is_jit_tracing),
+            flags=_torch.FLAGS,
+            is_grad_enabled=torch.is_grad_enabled,
+            increment_versions=_torch.increment_versions,
+            empty_strided=_torch.empty_strided_cpu,
+        )
+        return native.core.Replays(_torch.live_groups, torch.distributed.ProcessGroup, spelling)
+    return None
+
+
+_replays = _new_replays()
+
+# replay(request, x, out=None, residual=None, weight=None) -> the result, or None
+replay: Callable[..., Any] = _replays.run if _replays else lambda *_: None
+count: Callable[[], int] = _replays.count if _replays else int
+
+
+def forget(communicator: Communicator | None = None) -> None:
+    if _replays:
+        _replays.forget(communicator and communicator.owner)
+
+
+def remember(
+    request: Request,
+    communicator: Communicator,
+    call: Call,
+    x: Tensor,
+    out: Tensor | None = None,
+    *operands: Tensor | None,
+    bumps: bool = False,
+) -> None:
+    """Note that this call has passed all checks, and has run on the CPU.
+
+    `operands` are the residual and weight of all_reduce_rmsnorm. `bumps` asks for `out`'s version
+    counter to go up.
+    """
+    if not _replays or communicator.members.size == 1 or call.collective not in plans.KINDS:
+        return
+    route, shm = (agreement := communicator.agreement()).route, agreement.shm
+    if route is not shm or x.is_complex() or not (key := _replays.key(request, x, out, *operands)):
+        return
+    shape, turns = result_shape(call, x.shape, shm.size), communicator.turns
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    _replays.remember(
+        key=key,
+        engine=shm.engine,
+        plan=plans.plan(call, x.shape, x.dtype, shm.size),
+        layout=(shape, strides, x.dtype),
+        owner=communicator.owner,
+        acquire=turns.lock.acquire,
+        release=turns.lock.release,
+        pending=turns.pending,
+        fail=shm.fail,
+        bumps=bumps,
+    )

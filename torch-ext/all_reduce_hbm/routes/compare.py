@@ -1,0 +1,35 @@
+"""Compares the calls of ranks that share no segment."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from ..errors import MismatchError, name_ranks
+from .base import Call, Shape
+from .dist import DistRoute
+
+
+def comparison(
+    over: DistRoute,
+    parties: list[list[int]],
+    call: Call,
+    shape: Shape,
+    dtype: torch.dtype,
+    route: str,
+) -> Callable[[], None]:
+    """Bind a check that each rank of `over`, which speaks for a party of ranks, makes this call."""
+    ours = (
+        f"{call.collective}({math.prod(shape)} x {dtype}, in {math.prod(shape[: call.dim])} rows, "
+        f"op={call.op}, group_src={call.root}, route={route})"
+    )
+    text = torch.frombuffer(bytearray(ours.ljust(192).encode()), dtype=torch.uint8)
+
+    def check() -> None:
+        texts = over.all_gather(text).view(len(parties), -1)
+        if (texts != text).any():
+            calls = (bytes(row).decode(errors="replace").rstrip() for row in texts.tolist())
+            lines = "".join(map("\n  {}: {}".format, map(name_ranks, parties), calls))
+            raise MismatchError(f"all ranks must make the same calls in the same order:{lines}")
+
+    return check
