@@ -51,7 +51,10 @@ struct Matvec {
   char* out;           // [tokens, rows]
   char* packed;        // packed_bytes(), which `pack` fills from x and `matvec` reads
 
-  size_t packed_bytes() const { return (tokens + 3) * (width / 32 + 1) * 32 * sizeof(float); }
+  // Room for a padded pass of tokens, each padded to the widest vector.
+  static size_t packed_bytes(size_t tokens, size_t width) {
+    return (tokens + 3) * (width / 32 + 1) * 32 * sizeof(float);
+  }
 };
 
 // out = silu(gate) * up. Here and below the type is bf16, f16 or f32, and a result is rounded once.
@@ -59,7 +62,7 @@ struct Gate {
   Type type;
   size_t elements;
   const char *gate, *up;
-  char* out;
+  char* out;  // may be `up`
 };
 
 // The rotary embedding of one token's heads: out = x * cos + (-x[half:], x[:half]) * sin.

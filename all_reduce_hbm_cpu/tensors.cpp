@@ -32,11 +32,10 @@ PyObject* use_torch(PyObject*, PyObject* args, PyObject* keywords) {
       "tensor_type",     "parameter_type",     "exchange",      "guards", "flags",
       "is_grad_enabled", "increment_versions", "empty_strided", nullptr};
   Torch given;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "OOOO!O!OOO", const_cast<char**>(names),
-                                   &given.tensor_type, &given.parameter_type, &given.exchange,
-                                   &PyTuple_Type, &given.guards, &PyTuple_Type, &given.flags,
-                                   &given.is_grad_enabled, &given.increment_versions,
-                                   &given.empty_strided))
+  if (!PyArg_ParseTupleAndKeywords(
+          args, keywords, "OOOO!O!OOO", const_cast<char**>(names), &given.tensor_type,
+          &given.parameter_type, &given.exchange, &PyTuple_Type, &given.guards, &PyTuple_Type,
+          &given.flags, &given.is_grad_enabled, &given.increment_versions, &given.empty_strided))
     return nullptr;
   const auto* table = static_cast<const DLPackExchangeAPI*>(
       PyCapsule_GetPointer(given.exchange, "dlpack_exchange_api"));
@@ -54,6 +53,7 @@ PyObject* use_torch(PyObject*, PyObject* args, PyObject* keywords) {
 }
 
 bool torch_is_plain() {
+  if (!torch.view) return false;
   for (Py_ssize_t i = 0, size = PyTuple_Size(torch.guards); i < size; ++i)
     if (!is_off(PyObject_CallNoArgs(PyTuple_GetItem(torch.guards, i)))) return false;
   for (Py_ssize_t i = 0, size = PyTuple_Size(torch.flags); i < size; ++i) {
@@ -65,9 +65,9 @@ bool torch_is_plain() {
   return true;
 }
 
-bool read_plain(PyObject* object, DLTensor& tensor, Memory& memory) {
+bool read_plain(PyObject* object, DLTensor& tensor, Memory& memory, PyObject* other_type) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if ((type != torch.tensor_type && type != torch.parameter_type) ||
+  if ((type != torch.tensor_type && type != torch.parameter_type && type != other_type) ||
       torch.view(object, &tensor) != 0 || tensor.device.device_type != kDLCPU ||
       !has_memory(object, tensor))
     return false;
@@ -91,8 +91,8 @@ PyObject* new_tensor(PyObject* layout, char*& start) {
 
 bool increment_version(PyObject* object) {
   const Owned tensors(PyTuple_Pack(1, object));
-  return tensors && Owned(PyObject_CallFunctionObjArgs(
-                        torch.increment_versions, static_cast<PyObject*>(tensors), nullptr));
+  return tensors && Owned(PyObject_CallFunctionObjArgs(torch.increment_versions,
+                                                       static_cast<PyObject*>(tensors), nullptr));
 }
 
 PyObject* dtype_of(PyObject* object) { return PyObject_GetAttr(object, torch.dtype_name); }

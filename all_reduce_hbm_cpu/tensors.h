@@ -31,13 +31,16 @@ struct Memory {
 
 PyObject* use_torch(PyObject* module, PyObject* args, PyObject* keywords);
 
-// Those that return false may leave an exception set. All need use_torch() to have succeeded.
+// Those that return false may leave an exception set. All but the first need use_torch()
+// to have succeeded.
 
-// Whether no mode, tracer, profiler or forward-mode level is watching the operators.
+// Whether use_torch() has succeeded, and no mode, tracer, profiler or forward-mode level is
+// watching the operators.
 bool torch_is_plain();
 // Succeeds for a Tensor or Parameter that is contiguous, on the CPU, has memory of its own that
 // holds its real values, and is outside autograd. `tensor` is valid until the object changes.
-bool read_plain(PyObject* object, DLTensor& tensor, Memory& memory);
+// `other_type` is a subclass to take as well.
+bool read_plain(PyObject* object, DLTensor& tensor, Memory& memory, PyObject* other_type = nullptr);
 // Returns a new tensor for `layout`, which is (shape, strides, dtype), or null.
 PyObject* new_tensor(PyObject* layout, char*& start);
 // Tells autograd that `object` has been written to.

@@ -61,25 +61,56 @@ def test_linear_takes_a_prompt_only_where_torch_is_slow(dtype):
             assert y is None
 
 
+def rounded(function, dtype, *arguments):
+    """In fp64, and rounded to `dtype`, as each step's result is."""
+    wide = (x.double() if torch.is_tensor(x) else x for x in arguments)
+    return function(*wide).to(dtype).double()
+
+
+def norm(x, weight, eps):
+    return F.rms_norm(x, weight.shape, weight, eps)
+
+
+def assert_near(actual, exact, dtype):
+    """A few of the values on the way may have been rounded to the other side."""
+    assert actual.dtype == dtype
+    eps = torch.finfo(dtype).eps
+    assert_close(actual.double(), exact, rtol=2 * eps, atol=8 * eps * exact.abs().max().item())
+    assert (actual - exact).norm() < 2 * eps * exact.norm()
+
+
 @each_dtype
 def test_gate(core, dtype):
+    x, scale = data(0, (3, 2, 37), dtype), data(1, (37,), dtype)
+    gate, up = ((data(i, (45, 37), dtype), data(i + 1, (45,), dtype)) for i in (2, 4))
+    normed = rounded(norm, dtype, x, scale, 0.1)
+    gates, ups = (rounded(F.linear, dtype, normed, *layer) for layer in (gate, up))
+    assert_near(core.gate(x, scale, 0.1, *gate, *up), F.silu(gates) * ups, dtype)
+
     edges = torch.tensor([0, -0.0, 100, -100, 6e4, -6e4, torch.inf, -torch.inf, torch.nan])
-    gate = torch.cat([8 * data(0, (500,)), edges]).to(dtype)
-    up = data(1, gate.shape, dtype).clamp(-1, 1)
-    assert_rounded(core.gate(gate, up), F.silu(gate.double()) * up.double(), dtype)
+    gates = torch.cat([8 * data(0, (500,)), edges]).to(dtype)
+    zeros, ones = gates.new_zeros(509, 37), torch.ones_like(gates)
+    silu = core.gate(x[0, 0], scale, 0.1, zeros, gates, zeros, ones)
+    assert_rounded(silu, F.silu(gates.double()), dtype)
 
 
 @each_dtype
-def test_norm_and_rotate_work_on_each_head(core, dtype):
-    for width, angles in itertools.product([2, 64, 86], [1, 3]):
-        x, weight = data(0, (3, 1, 5 * width), dtype), data(1, (width,), dtype)
-        heads = x.double().view(3, 5, 1, width)
-        exact = F.rms_norm(heads, [width], weight.double(), 1e-3)
-        assert_rounded(core.norm(x, weight, 1e-3), exact.view(x.shape), dtype)
-        cos, sin = data(2, (2, angles, 1, width), dtype)
-        turned = heads.roll(width // 2, -1) * torch.tensor([-1, 1]).repeat_interleave(width // 2)
-        exact = heads * cos[:, None] + turned * sin[:, None]
-        assert_rounded(core.rotate(x, cos, sin), exact, dtype)
+def test_project(core, dtype):
+    x, scale = data(0, (3, 1, 37), dtype), data(1, (37,), dtype)
+    normed = rounded(norm, dtype, x, scale, 0.1)
+    for width, angles, normed_heads in itertools.product([2, 64, 86], [1, 3], [0, 2]):
+        rows = enumerate([4 * width, 2 * width, 2 * width])
+        layers = [(data(i, (n, 37), dtype), data(i + 3, (n,), dtype)) for i, n in rows]
+        norms = [(data(i + 6, (width,), dtype), i + 0.5) for i in range(normed_heads)]
+        cos, sin = data(8, (2, angles, 1, width), dtype)
+        results = core.project(x, width, cos, sin, scale, 0.1, *itertools.chain(*layers, *norms))
+        for i, (layer, result) in enumerate(zip(layers, results, strict=True)):
+            exact = rounded(F.linear, dtype, normed, *layer).view(3, -1, 1, width)
+            exact = rounded(norm, dtype, exact, *norms[i]) if i < normed_heads else exact
+            if i < 2:
+                low, high = exact.chunk(2, -1)
+                exact = exact * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]
+            assert_near(result, exact, dtype)
 
 
 @each_dtype
@@ -111,16 +142,16 @@ def unusual(x):
 
 def test_a_kernel_declines_whatever_it_cannot_read_as_it_lies(core):
     x, angles, keys = data(0, (2, 1, 16)), data(1, (2, 1, 8)), data(2, (2, 1, 5, 8))
+    scale, layer = (data(3, (16,)), 0.1), (data(4, (8, 16)), data(5, (8,)))
     for kernel, *arguments in [
-        (core.linear, x, data(3, (4, 16)), data(4, (4,))),
-        (core.norm, x, data(3, (16,)), 1e-3),
-        (core.gate, x, x),
-        (core.rotate, x, angles, angles),
+        (core.linear, x, *layer),
+        (core.gate, x, *scale, *layer, *layer),
+        (core.project, x, 8, angles, angles, *scale, *layer * 3, *(data(6, (8,)), 0.1) * 2),
         (core.attend, x.view(2, 2, 1, 8), keys, keys, data(3, (2, 1, 1, 5), torch.bool), 1.0),
     ]:
         assert kernel(*arguments) is not None
         for place, usual in enumerate(arguments):
-            optional = (kernel, place) in [(core.linear, 2), (core.attend, 3)]
+            optional = usual is layer[1] or (kernel, place) == (core.attend, 3)
             for case, odd in enumerate(unusual(usual) if torch.is_tensor(usual) else [None]):
                 result = kernel(*arguments[:place], odd, *arguments[place + 1 :])
                 assert result is None or (optional and odd is None), (kernel, place, case)

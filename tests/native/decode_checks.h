@@ -45,7 +45,7 @@ inline void matvec(const arh::Kernels& kernels, Type type, size_t tokens, size_t
   Numbers x(type, tokens * width), matrix(type, rows * width), bias(type, rows);
   Numbers out(type, tokens * rows);
   arh::Matvec job = {type, tokens, rows, width, x, matrix, bias, out, nullptr};
-  std::vector<char> packed(job.packed_bytes());
+  std::vector<char> packed(arh::Matvec::packed_bytes(tokens, width));
   job.packed = packed.data();
   kernels.pack(job);
   kernels.matvec(job, 0, 2);

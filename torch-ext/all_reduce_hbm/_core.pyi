@@ -104,23 +104,36 @@ class Replays:
     def count(self) -> int: ...
 
 class Decode:
-    """Kernels for a few tokens. Each makes a new tensor, or returns None and leaves the call to
+    """Kernels for a few tokens. Each makes new tensors, or returns None and leaves the call to
     torch: unless all are contiguous CPU tensors of one dtype (bf16, fp16 or fp32) and the shapes
-    given here, and nothing in torch would follow the call. So a None argument gives None."""
+    given here, and nothing in torch would follow the call.
 
-    def __init__(self, *setup: object) -> None: ...
+    In `operands` an RMSNorm is its weight and eps, and a linear layer its weight and bias or None.
+    """
+
+    def __init__(
+        self,
+        *,
+        isa: int,
+        parallel: int,
+        count_threads: Callable[[], int],
+        guards: tuple[Callable[[], bool], ...],
+        shard_type: type,
+    ) -> None: ...
     def linear(self, x: object, weight: object, bias: object, /) -> Tensor | None:
         """`F.linear`."""
 
-    def norm(self, x: object, weight: object, eps: float, /) -> Tensor | None:
-        """RMSNorm of each run of `len(weight)` elements."""
+    def gate(self, x: object, /, *operands: object) -> Tensor | None:
+        """silu(gate(norm(x))) * up(norm(x)), for the operands norm, gate and up."""
 
-    def gate(self, gate: object, up: object, /) -> Tensor | None:
-        """silu(gate) * up."""
+    def project(
+        self, x: object, width: int, cos: object, sin: object, /, *operands: object
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
+        """The rotated queries and keys, and the values, each [batch, heads, 1, width].
 
-    def rotate(self, x: object, cos: object, sin: object, /) -> Tensor | None:
-        """The rotary embedding: [batch, 1, heads * width] to [batch, heads, 1, width]. `cos` and
-        `sin` are [batch or 1, 1, width]."""
+        `x` is [batch, 1, hidden], and `cos` and `sin` are [batch or 1, 1, width]. The operands are
+        x's norm, the three linear layers, and perhaps the norms of a query and of a key.
+        """
 
     def attend(
         self, query: object, keys: object, values: object, mask: object, scale: float, /

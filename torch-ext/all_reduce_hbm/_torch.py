@@ -27,6 +27,8 @@ functional_collectives = torch.ops._c10d_functional
 
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 is_jit_tracing = torch._C._is_tracing
+is_autocasting = torch._C._is_any_autocast_enabled
+is_in_function_mode = torch._C._is_torch_function_mode_enabled
 are_transforms_active = torch._C._are_functorch_transforms_active
 is_profiling = functools.partial(getattr, profiler, "_is_profiler_enabled")
 # Module variables, each with its value while nothing watches.

@@ -4,15 +4,13 @@ A shard halves a matmul's work but not oneDNN's cost per call, which at one toke
 """
 
 import functools
-import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.utils import _python_dispatch
+from torch import Tensor
 
+from .._torch import is_autocasting, is_in_function_mode
 from ..core.settings import read_settings
 from ..routes.shm import native
 
@@ -36,25 +34,9 @@ def kernels() -> Any:
 @functools.cache
 def kernels_for(isa: str) -> Any:
     return native.core.Decode(
-        {Tensor, nn.Parameter},
-        Tensor.__dlpack_c_exchange_api__,
-        torch._C._dynamo.guards._empty_strided_cpu,
-        (torch.bfloat16, torch.float16, torch.float32),
-        (
-            torch._C._len_torch_dispatch_stack,
-            torch._C._is_tracing,
-            torch._C._is_any_autocast_enabled,
-            torch._C._is_torch_function_mode_enabled,
-        ),
-        (
-            *(vars(forward_ad), "_current_level", -1),
-            *(vars(_python_dispatch), "_is_in_torch_dispatch_mode", False),
-        ),
-        torch.is_grad_enabled,
-        sys.intern("requires_grad"),
-        Tensor.is_neg,
-        Tensor.storage_offset,
-        torch.get_num_threads,
-        native.parallel_address(),
-        native.isas().index(isa),
+        isa=native.isas().index(isa),
+        parallel=native.parallel_address(),
+        count_threads=torch.get_num_threads,
+        guards=(is_autocasting, is_in_function_mode),
+        shard_type=torch.nn.Parameter,
     )
