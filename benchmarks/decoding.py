@@ -1,9 +1,16 @@
-"""Greedy decoding of a 16-layer Mistral in bf16: `parallelize` against its alternatives."""
+"""Greedy decoding of a 16-layer Mistral on 2 ranks: `parallelize` against its alternatives."""
 
+import argparse
+import contextlib
+import json
 import os
 import statistics
+import subprocess
 import tempfile
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +21,6 @@ from transformers.distributed import DistributedConfig
 import all_reduce_hbm as ar
 from harness import join, say
 
-TOKENS, ROUNDS = 32, 7
 CONFIG = MistralConfig(
     hidden_size=1024,
     intermediate_size=3584,
@@ -24,69 +30,141 @@ CONFIG = MistralConfig(
     vocab_size=8192,
     eos_token_id=None,
 )
+CORES = sorted(os.sched_getaffinity(0))  # Read before each rank takes its share.
 
 
-def tokens_per_second(model: Any) -> float:
-    model.generate(torch.arange(8)[None], max_new_tokens=3, do_sample=False)
-    start = time.perf_counter()
-    model.generate(torch.arange(8)[None], max_new_tokens=TOKENS, do_sample=False)
-    return TOKENS / (time.perf_counter() - start)
+class Stopwatch(list[float]):
+    """A streamer for `generate`, which gives it the prompt and then each step's tokens."""
+
+    def put(self, _: torch.Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
 
 
-def alone(model: Any, cores: set[int]) -> float:
-    """Rank 0 takes all cores, while rank 1 sleeps in a barrier."""
-    if dist.get_rank() != 0:
-        return 0
-    own = os.sched_getaffinity(0)
+def tokens_per_second(model: Any, batch: int, options: argparse.Namespace) -> float:
+    """As llama.cpp counts them: the steps after the one that reads the prompt."""
+    prompts = torch.arange(batch * options.prompt).view(batch, -1) % CONFIG.vocab_size
+    times = Stopwatch()
+    model.generate(prompts, max_new_tokens=options.tokens + 1, do_sample=False, streamer=times)
+    return batch * options.tokens / (times[options.tokens + 1] - times[1])
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(CONFIG.num_hidden_layers)
+    writer.add_context_length(CONFIG.max_position_embeddings)
+    writer.add_embedding_length(CONFIG.hidden_size)
+    writer.add_feed_forward_length(CONFIG.intermediate_size)
+    writer.add_head_count(CONFIG.num_attention_heads)
+    writer.add_head_count_kv(CONFIG.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(CONFIG.rms_norm_eps)
+    writer.add_vocab_size(CONFIG.vocab_size)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, CONFIG.num_hidden_layers)
+    for key, weight in model.state_dict().items():
+        name = names.get_name(key, try_suffixes=[".weight"])
+        if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, not halves.
+            weight = weight.unflatten(0, (-1, 2, CONFIG.head_dim // 2)).transpose(1, 2)
+            weight = weight.flatten(0, 2)
+        if weight.ndim == 2 and weight.dtype == torch.bfloat16:
+            raw = weight.view(torch.uint8).numpy()
+            writer.add_tensor(name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+        else:  # It takes a norm's weight in fp32 only.
+            writer.add_tensor(name, weight.float().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp(folder: Path, batch: int, options: argparse.Namespace) -> float:
+    command = [
+        *(options.llama_cpp, "--model", folder / "model.gguf", "--output-format", "jsonl"),
+        *("--threads", len(CORES), "--ctx-size", batch * (options.prompt + options.tokens + 256)),
+        *("-npp", options.prompt, "-ntg", options.tokens, "-npl", batch),
+        *options.llama_cpp_options.split(),
+    ]
+    variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    output = subprocess.run(
+        list(map(str, command)), env=variables, capture_output=True, text=True, check=True
+    ).stdout
+    return json.loads(output[output.index("{") :])["speed_tg"]
+
+
+@contextlib.contextmanager
+def on_all_cores() -> Iterator[None]:
+    own, threads = os.sched_getaffinity(0), torch.get_num_threads()
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), cores)
-    torch.set_num_threads(2)
-    speed = tokens_per_second(model)
-    torch.set_num_threads(1)
+        os.sched_setaffinity(int(thread), CORES)
+    torch.set_num_threads(len(CORES))
+    yield
+    torch.set_num_threads(threads)
     os.sched_setaffinity(0, own)
-    return speed
 
 
-def one_round(whole: Any, folder: str, cores: set[int]) -> dict[str, float]:
-    """transformers always shards over the world, so each backend has a turn at being the world."""
-    speeds = {}
-    for backend in ("gloo", "shm"):
+def one_round(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, int, float]]:
+    """Yields a contender, a batch size and its speed."""
+    model = ar.parallelize(MistralForCausalLM.from_pretrained(folder))
+    referee = dist.new_group(backend="gloo")  # A rank that waits in it sleeps.
+    for batch in options.batches:
+        yield "parallelize", batch, tokens_per_second(model, batch, options)
+        if dist.get_rank() == 0:
+            with on_all_cores():
+                if options.llama_cpp:
+                    yield "llama.cpp", batch, llama_cpp(folder, batch, options)
+                if options.transformers:
+                    whole = MistralForCausalLM.from_pretrained(folder)
+                    yield "one process", batch, tokens_per_second(whole, batch, options)
+        dist.barrier(referee)
+    # transformers always shards over the world, so each backend has a turn at being the world.
+    for backend in ("gloo", "shm") if options.transformers else ():
         dist.destroy_process_group()
         ar.init_process_group(backend)
         config, before = DistributedConfig(tp_size=2), ar.stats()["shm"]
         model = MistralForCausalLM.from_pretrained(folder, distributed_config=config)
-        speeds[f"transformers TP on {backend}"] = tokens_per_second(model)
+        for batch in options.batches:
+            yield f"transformers TP on {backend}", batch, tokens_per_second(model, batch, options)
         assert (ar.stats()["shm"] > before) == (backend == "shm")
-    model = ar.parallelize(MistralForCausalLM.from_pretrained(folder))
-    speeds["parallelize"] = tokens_per_second(model)
-    speeds["one process, both cores"] = alone(whole, cores)
-    dist.barrier()
-    return speeds
 
 
 def main() -> None:
-    cores = os.sched_getaffinity(0)
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--llama-cpp", metavar="PATH", help="also time this llama-batched-bench; needs gguf")
+    add("--llama-cpp-options", default="", metavar="TEXT")
+    add("--transformers", action="store_true", help="also time it, in one process and sharded")
+    add("--batches", type=int, nargs="+", default=[1, 4, 16])
+    add("--prompt", type=int, default=8, help="tokens in each prompt")
+    add("--tokens", type=int, default=32, help="steps that are timed")
+    add("--rounds", type=int, default=7)
+    add("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    options = parser.parse_args()
     join()
     logging.disable_progress_bar()
+    speeds: dict[tuple[int, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as own_folder:
-        folders = [own_folder]
+        folders = [Path(own_folder)]
+        if dist.get_rank() == 0:
+            whole = MistralForCausalLM._from_config(CONFIG, dtype=getattr(torch, options.dtype))
+            whole.save_pretrained(own_folder)
+            if options.llama_cpp:
+                write_gguf(whole, folders[0] / "model.gguf")
         dist.broadcast_object_list(folders)
-        whole = MistralForCausalLM._from_config(CONFIG, dtype=torch.bfloat16).eval()
-        whole.save_pretrained(folders[0])
+        for _ in range(options.rounds):
+            for name, batch, speed in one_round(folders[0], options):
+                speeds[batch, name].append(speed)
         dist.barrier()
-        rounds = [one_round(whole, folders[0], cores) for _ in range(ROUNDS)]
-    if dist.get_rank() != 0:
-        return
-    speeds = {name: statistics.median(one[name] for one in rounds) for name in rounds[0]}
-    for name, speed in speeds.items():
-        say(f"{name:<25} {speed:5.1f} tokens/s")
-    for name, rival, target in (
-        ("parallelize", "transformers TP on gloo", 2),
-        ("parallelize", "one process, both cores", 1),
-        ("transformers TP on shm", "transformers TP on gloo", 1.5),
-    ):
-        gain = speeds[name] / speeds[rival]
-        say(f"{name}: {gain:.2f}x {rival}", f"{target}x", gain >= target)
+    for (batch, name), own in sorted(speeds.items(), key=lambda item: item[0][0]):
+        text = f"batch {batch:<3} {name:<24} {statistics.median(own):6.1f} tokens/s"
+        if name != "parallelize":
+            gains = [a / b for a, b in zip(speeds[batch, "parallelize"], own, strict=True)]
+            text += f"  parallelize is {statistics.median(gains):.2f}x"
+            text += f" ({min(gains):.2f} to {max(gains):.2f} over the rounds)"
+        say(text)
 
 
 if __name__ == "__main__":
