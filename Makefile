@@ -9,7 +9,7 @@ RANKS ?= 4
 CONDA ?= micromamba
 OLDEST := .venv-oldest
 
-.PHONY: demo test test-all test-oldest check-neuron test-neuron lint soak bench hub publish
+.PHONY: demo test test-all test-torch test-oldest check-neuron test-neuron lint soak bench hub publish
 
 demo: hub
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 examples/mistral_tp4.py
@@ -21,6 +21,10 @@ test: $(BUILT)
 # The rest of the tests: those that are slow, or need much memory or many processes.
 test-all: $(BUILT)
 	$(BIN)/pytest -m slow
+
+# PyTorch's own distributed tests, with the backend in gloo's place.
+test-torch: $(BUILT)
+	$(BIN)/python tests/torch_suite.py $(ARGS)
 
 # The Neuron route and the CPU collectives, on the oldest torch and on conda-forge's Python.
 test-oldest: $(BUILT) $(OLDEST)/.installed

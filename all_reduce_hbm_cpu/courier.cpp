@@ -144,6 +144,11 @@ bool Courier::receive(Transfer& transfer) {
   return transfer.stage == Stage::done;
 }
 
+bool Courier::done(const Transfer& transfer) {
+  const Lock lock(mutex_);
+  return transfer.stage == Stage::done;
+}
+
 bool Courier::poll(const Transfer& transfer, const Watch& watch) {
   const Lock lock(mutex_);
   advance();

@@ -66,6 +66,7 @@ class Courier {
 
   bool send(Transfer& transfer, const Watch& watch);
   bool receive(Transfer& transfer);
+  bool done(const Transfer& transfer);
   // Whether the transfer is done, or else the courier has failed. It does not wait.
   bool poll(const Transfer& transfer, const Watch& watch);
   bool wait(const Transfer& transfer, double timeout_seconds, const Watch& watch);

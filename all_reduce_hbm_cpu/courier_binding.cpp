@@ -11,10 +11,13 @@ namespace {
 struct Object {
   PyObject base;
   PyObject* engine;  // keeps the segment alive
+  PyObject* open;    // {a transfer's address: (its bytearray, its tensor)}, until it is seen done
+  Py_ssize_t posts;  // since the last sweep
   Courier courier;
 };
 
-Courier& courier_of(PyObject* self) { return reinterpret_cast<Object*>(self)->courier; }
+Object& object_of(PyObject* self) { return *reinterpret_cast<Object*>(self); }
+Courier& courier_of(PyObject* self) { return object_of(self).courier; }
 
 Transfer* transfer_in(PyObject* holder) {
   if (PyByteArray_Check(holder) && PyByteArray_Size(holder) == sizeof(Transfer))
@@ -24,8 +27,7 @@ Transfer* transfer_in(PyObject* holder) {
 }
 
 struct Caller {
-  explicit Caller(PyObject* self)
-      : descriptor(engine_of(reinterpret_cast<Object*>(self)->engine).descriptor) {}
+  explicit Caller(PyObject* self) : descriptor(engine_of(object_of(self).engine).descriptor) {}
 
   Watch watch() {
     const auto alive = [](void* caller, size_t rank) {
@@ -45,18 +47,54 @@ struct Caller {
   PyThreadState* sleeper = nullptr;
 };
 
+void let_go(Object& object, PyObject* holder) {
+  PyObject* key = PyLong_FromVoidPtr(holder);
+  if (!key || PyDict_DelItem(object.open, key) != 0) PyErr_Clear();
+  Py_XDECREF(key);
+}
+
+// Lets go of the transfers that are done but that nobody has waited for, at a constant cost a post.
+void sweep(Object& object) {
+  const Py_ssize_t count = PyDict_Size(object.open);
+  if (count == 0 || ++object.posts < count) return;
+  object.posts = 0;
+  PyObject* pairs = PyDict_Values(object.open);
+  if (!pairs) return PyErr_Clear();
+  for (Py_ssize_t i = 0; i < PyList_Size(pairs); ++i) {
+    PyObject* holder = PyTuple_GetItem(PyList_GetItem(pairs, i), 0);
+    if (object.courier.done(*transfer_in(holder))) let_go(object, holder);
+  }
+  Py_DECREF(pairs);
+}
+
+// The courier's own references make it safe to drop a transfer, as an interrupt may at any time.
+void keep(Object& object, PyObject* holder, PyObject* tensor) {
+  PyObject *key = PyLong_FromVoidPtr(holder), *pair = PyTuple_Pack(2, holder, tensor);
+  if (!key || !pair || PyDict_SetItem(object.open, key, pair) != 0) {
+    PyErr_Clear();
+    object.courier.close();
+  }
+  Py_XDECREF(key);
+  Py_XDECREF(pair);
+}
+
 // It keeps the GIL, since it never waits.
 template <bool sending>
 PyObject* post(PyObject* self, PyObject* args) {
+  Object& object = object_of(self);
+  PyObject* tensor;
   unsigned long long data, bytes;
   long long peer, tag;
-  if (!PyArg_ParseTuple(args, "KKLL", &data, &bytes, &peer, &tag)) return nullptr;
+  if (!PyArg_ParseTuple(args, "OKKLL", &tensor, &data, &bytes, &peer, &tag)) return nullptr;
+  sweep(object);
   PyObject* holder = PyByteArray_FromStringAndSize(nullptr, sizeof(Transfer));
   if (!holder) return nullptr;
   Transfer& transfer = *new (PyByteArray_AsString(holder)) Transfer{
       reinterpret_cast<char*>(data), bytes, peer < 0 ? kAnyRank : static_cast<size_t>(peer), tag};
-  if (!sending) return courier_of(self).receive(transfer), holder;
-  if (!courier_of(self).send(transfer, Caller(self).watch())) return holder;
+  const bool done = sending ? object.courier.send(transfer, Caller(self).watch())
+                            : object.courier.receive(transfer);
+  if (!done) keep(object, holder, tensor);
+  if (!done || !sending) return holder;
   Py_DECREF(holder);
   Py_RETURN_NONE;
 }
@@ -78,6 +116,7 @@ PyObject* wait(PyObject* self, PyObject* args) {
   const bool done = courier_of(self).wait(*transfer, seconds, caller.watch());
   PyEval_RestoreThread(caller.sleeper);
   if (PyErr_Occurred()) return nullptr;
+  let_go(object_of(self), holder);
   if (!done) Py_RETURN_NONE;
   return Py_BuildValue("nn", static_cast<Py_ssize_t>(transfer->peer),
                        static_cast<Py_ssize_t>(transfer->bytes));
@@ -97,7 +136,7 @@ PyObject* close(PyObject* self, PyObject*) {
 
 PyObject* failure(PyObject* self, PyObject*) {
   const Failure failure = courier_of(self).failure();
-  const size_t size = engine_of(reinterpret_cast<Object*>(self)->engine).channel.size();
+  const size_t size = engine_of(object_of(self).engine).channel.size();
   return Py_BuildValue("iny#", static_cast<int>(failure.fault),
                        static_cast<Py_ssize_t>(failure.reporter), failure.blamed,
                        static_cast<Py_ssize_t>(size));
@@ -120,13 +159,15 @@ PyObject* new_courier(PyTypeObject* type, PyObject* args, PyObject*) {
   Py_INCREF(self->engine = engine);
   new (&self->courier)
       Courier(engine_of(engine).channel, reinterpret_cast<char*>(address), ring_bytes);
-  return &self->base;
+  if (!(self->open = PyDict_New())) Py_CLEAR(self);
+  return reinterpret_cast<PyObject*>(self);
 }
 
 void free_courier(PyObject* self) {
   PyTypeObject* type = Py_TYPE(self);
   courier_of(self).~Courier();
-  Py_DECREF(reinterpret_cast<Object*>(self)->engine);
+  Py_XDECREF(object_of(self).open);
+  Py_DECREF(object_of(self).engine);
   PyObject_Free(self);
   Py_DECREF(type);
 }

@@ -188,7 +188,7 @@ def the_rest():
         assert_same(sparse.to_dense(), reduced(xs))
         dist.reduce_scatter_single(y := x[:6].clone(), x, dist.ReduceOp.PRODUCT)
         assert_same(y + 0, (xs[0] * xs[1]).chunk(2)[rank] + 0)
-    with taking():
+    with taking("shm"):
         dist.gather(x, ys := [x.clone() for _ in xs] if rank == 0 else None)
         dist.scatter(y := torch.empty_like(x), ys and ys[::-1])
         assert_same(y, xs[1 - rank])
@@ -209,7 +209,7 @@ def the_rest():
             bad()
 
 
-def test_the_rest_goes_to_gloo(on):
+def test_other_ops_go_to_gloo_and_bad_arguments_are_refused(on):
     on("backend", 2, the_rest)
 
 
@@ -295,7 +295,7 @@ def test_timeouts_and_errors_reach_the_work_and_its_future():
         assert ranks.results() == [None, None]
 
 
-def strided_through_gloo():
+def strided_outputs():
     rank, _, xs = inputs()
     for run, expected in [
         (lambda y: dist.all_reduce(y, dist.ReduceOp.PRODUCT), xs[0] * xs[1]),
@@ -309,8 +309,8 @@ def strided_through_gloo():
         assert (wide[..., 1] == 99).all()
 
 
-def test_strided_tensors_are_safe_in_what_gloo_serves(on):
-    on("backend", 2, strided_through_gloo)
+def test_strided_tensors_are_safe_in_gloo_and_in_rooted_calls(on):
+    on("backend", 2, strided_outputs)
 
 
 def state_at_call_time(route):

@@ -93,7 +93,6 @@ def test_a_2_by_2_mesh(on):
 
 
 def pipeline():
-    """Activations go point to point, which is gloo's part. The engine clips over both stages."""
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
     (whole, model), rank = models(), dist.get_rank()
@@ -104,6 +103,7 @@ def pipeline():
     schedule = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
     with taking("shm"):
         schedule.step(batch) if rank == 0 else schedule.step(target=target)
+    with taking("shm"):
         square = sum(p.grad.square().sum() for p in model[own].parameters())
         dist.all_reduce(square)
     assert_close(

@@ -20,14 +20,14 @@ def isa(index: int, /) -> str | None:
     """The instruction sets that this CPU has, best first; None past the last."""
 
 class Courier:
-    """Sends and receives. A transfer and its tensor must live until `wait` or `poll` says so."""
+    """Sends and receives. It keeps a transfer and its `owner` alive until the transfer is done."""
 
     def __init__(self, engine: Engine, address: int, ring_bytes: int, /) -> None: ...
     @staticmethod
     def area_bytes(size: int, ring_bytes: int, /) -> int: ...
-    def send(self, x: int, nbytes: int, peer: int, tag: int, /) -> bytearray | None:
+    def send(self, owner: object, x: int, nbytes: int, peer: int, tag: int, /) -> bytearray | None:
         """The transfer, or None if it is already done."""
-    def receive(self, out: int, nbytes: int, peer: int, tag: int, /) -> bytearray:
+    def receive(self, owner: object, out: int, nbytes: int, peer: int, tag: int, /) -> bytearray:
         """A negative `peer` is any rank."""
     def poll(self, transfer: bytearray, /) -> bool: ...
     def wait(self, transfer: bytearray, seconds: float, /) -> tuple[int, int] | None:

@@ -1,44 +1,26 @@
-"""The handles that the backend's collectives return."""
+"""The handles that the backend's calls return."""
 
-import atexit
 import concurrent.futures
-import os
-import weakref
+import contextlib
+import threading
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from .. import _torch
 from ..core.communicator import Communicator
 from ..core.queue import Job
 from ..errors import CollectiveTimeoutError
 
-EXIT_SECONDS = 0.5
-
-_communicators: weakref.WeakSet[Communicator] = weakref.WeakSet()
-watch_at_exit = _communicators.add
-
-
-@atexit.register
-def _finish_or_abandon() -> None:
-    """A rank that exits with a call that nobody answers must not keep its peers waiting."""
-    for communicator in list(_communicators):
-        if not communicator.turns.close(EXIT_SECONDS):
-            communicator.abandon()
-            communicator.turns.close(EXIT_SECONDS)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_communicators.clear)
-
 
 class Finished(dist.Work):
-    """A call that has already succeeded. `result` is its output tensors."""
+    """A call that has already succeeded."""
 
-    def __init__(self, result: Any) -> None:
-        super().__init__()
-        self._result = result
+    outputs: list[Tensor] = []  # noqa: RUF012  (An __init__ would double the cost of making one.)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -52,53 +34,96 @@ class Finished(dist.Work):
     def is_success(self) -> bool:
         return self.exception() is None
 
-    def result(self) -> Any:
-        return self._result
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.outputs
 
     def get_future(self) -> torch.futures.Future:
-        future: torch.futures.Future = torch.futures.Future()
-        future.set_result(self._result)
+        # An error must come from a callback: C++ waiters such as DDP do not see set_exception().
+        done: torch.futures.Future = torch.futures.Future()
+        future = done.then(lambda _: self.result())
+        self._when_done(lambda: done.set_result(None))
         return future
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        callback()
 
 
 class Queued(Finished):
     """A call that is in its group's queue, or has been."""
 
     def __init__(self, job: Job, communicator: Communicator) -> None:
-        super().__init__(None)
-        self._job, self._communicator = job, communicator
+        super().__init__()
+        self._job, self.outcome, self._communicator = job, job.outcome, communicator
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds = timeout.total_seconds() if timeout and timeout > timedelta(0) else None
+        seconds, communicator = _seconds(timeout), self._communicator
         try:
             if seconds is None:  # Running it here saves waking the worker, and being woken.
-                self._communicator.turns.run_pending(until=self._job)
-            self._job.outcome.result(seconds)
+                communicator.turns.run_pending(until=self._job)
+            self.outcome.result(seconds)
         except concurrent.futures.TimeoutError:
-            self._communicator.abandon()
+            communicator.turns.overdue = self.outcome
+            ranks, rank, *_ = communicator.members
             raise CollectiveTimeoutError(
-                f"a call of group {list(self._communicator.members.ranks)} did not finish within "
-                f"the {seconds:g} s given to it; check that every member makes it"
+                f"rank {ranks[rank]} timed out after {seconds:g} s on a call of group "
+                f"{list(ranks)}, which is still pending. Check that every member makes it; then "
+                "wait again, or destroy the group."
             ) from None
         except KeyboardInterrupt:
-            self._communicator.abandon()
+            communicator.abandon()
             raise
         return True
 
     def is_completed(self) -> bool:
-        return self._job.outcome.done()
+        return self.outcome.done()
 
     def exception(self) -> Any:
-        return self._job.outcome.exception() if self._job.outcome.done() else None
+        return self.outcome.exception() if self.outcome.done() else None
 
-    def result(self) -> Any:
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        self._job.released.add_done_callback(lambda _: callback())
+
+
+class Message(Finished):
+    """A send or a receive that the courier has been given."""
+
+    state: tuple[Any, ...]  # The courier, the transfer, "send" or "recv", its bytes, the timeout.
+    profiled: Callable[[], None] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        courier, transfer, title, room, seconds = self.state
+        self._peer = courier.wait(transfer, title, room, (timeout and _seconds(timeout)) or seconds)
+        if self.profiled:
+            vars(self).pop("profiled")()
+        return True
+
+    def is_completed(self) -> bool:
+        return self.state[0].core.poll(self.state[1])
+
+    def exception(self) -> Any:
+        try:
+            if self.is_completed():
+                self.wait()
+        except RuntimeError as error:
+            return error
+        return None
+
+    def source_rank(self) -> int:
         self.wait()
-        return self._job.outcome.result()
+        return self._peer
 
-    def get_future(self) -> torch.futures.Future:
-        # An error must come from a callback: C++ waiters such as DDP do not see set_exception().
-        done: torch.futures.Future = torch.futures.Future()
-        job = self._job
-        future = done.then(lambda _: job.outcome.result())
-        job.released.add_done_callback(lambda _: done.set_result(None))
-        return future
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        def watch() -> None:
+            with contextlib.suppress(RuntimeError):  # The future's own wait repeats it.
+                self.wait()
+            callback()
+
+        threading.Thread(None, watch, "all_reduce_hbm", daemon=True).start()
+
+
+setattr(Message, _torch.SOURCE_RANK, Message.source_rank)
+
+
+def _seconds(timeout: timedelta | None) -> float | None:
+    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None

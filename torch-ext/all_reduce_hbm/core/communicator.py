@@ -38,7 +38,12 @@ class Choice(NamedTuple):
 
 class Communicator:
     def __init__(
-        self, members: Members, owner: ProcessGroup, store: dist.Store, timeout: float
+        self,
+        members: Members,
+        owner: ProcessGroup,
+        store: dist.Store,
+        timeout: float,
+        gloo: ProcessGroup | None = None,
     ) -> None:
         """It lasts as long as `owner`: the group's process group, or for a plain list the world."""
         self.members, self._store = members, store
@@ -49,7 +54,7 @@ class Communicator:
         self.bind: Any = functools.lru_cache(CAPACITY)(self._bind)
         self._agreements: dict[str, Agreement] = {}
         self._groups: dict[str, Callable[[], ProcessGroup | None]] = {}
-        self._gloo: ProcessGroup | None = None
+        self._gloo = gloo
 
     def close(self) -> None:
         """Let go of the segment and the sockets now, without waiting for the garbage collector."""
@@ -140,20 +145,19 @@ class Communicator:
         self._groups[device] = weakref.ref(group)
         return group
 
-    def gloo(self, store: dist.Store | None = None) -> ProcessGroup:
-        """The group's private gloo. The first use waits for all members, on `store` if given."""
+    def gloo(self) -> ProcessGroup:
+        """The group's private gloo. The first use waits for all members."""
         if self._gloo is None and self.members.size == 1:
             self._gloo = private_gloo(dist.HashStore(), 0, 1, self.timeout)
         elif self._gloo is None:
             name = f"{self.agreement().digest}/all"
-            self._gloo = self._connect(name, self.members.rank, self.members.size, store)
+            self._gloo = self._connect(name, self.members.rank, self.members.size)
         return self._gloo
 
-    def _connect(self, name: str, rank: int, size: int, store: Any = None) -> ProcessGroup:
-        if store is None:
-            store = self._store
-            with contextlib.suppress(RuntimeError):  # Not every store can.
-                store = store.clone()  # gloo blocks its client, which other threads may need.
+    def _connect(self, name: str, rank: int, size: int) -> ProcessGroup:
+        store = self._store
+        with contextlib.suppress(RuntimeError):  # Not every store can.
+            store = store.clone()  # gloo blocks its client, which other threads may need.
         prefixed = dist.PrefixStore(f"all_reduce_hbm/{name}", store)
         return private_gloo(prefixed, rank, size, self.timeout)
 

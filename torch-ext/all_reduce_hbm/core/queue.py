@@ -25,6 +25,8 @@ class Turns:
     def __init__(self) -> None:
         self.lock: Any = threading.RLock()
         self.pending: deque[Job] = deque()
+        self.last: Future[Any] | None = None  # The outcome of the latest job,
+        self.overdue: Future[Any] | None = None  # and of one that its caller has timed out on.
         self._wake: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._workers: list[threading.Thread] = []
         self._in_callback = threading.local()
@@ -41,15 +43,17 @@ class Turns:
 
     def submit(self, action: Callable[[], object]) -> Job:
         """Queue `action` for a worker thread, or for whichever thread needs it done sooner."""
-        job = Job(action, Future(), Future())
+        job, in_callback = Job(action, Future(), Future()), getattr(self._in_callback, "depth", 0)
+        if len(self._workers) < WORKERS and not in_callback:
+            worker = threading.Thread(None, self._work, "all_reduce_hbm", daemon=True)
+            worker.start()  # It can fail, and a call that raises must not be in the queue.
+            self._workers.append(worker)
         self.pending.append(job)
-        if getattr(self._in_callback, "depth", 0):
+        self.last = job.outcome
+        if in_callback:
             self.run_pending(job)  # The callback may wait for it, and hold up the last worker.
-            return job
-        if len(self._workers) < WORKERS:
-            self._workers.append(threading.Thread(None, self._work, "all_reduce_hbm", daemon=True))
-            self._workers[-1].start()
-        self._wake.put(True)
+        else:
+            self._wake.put(True)
         return job
 
     def run_pending(self, until: Job | None = None) -> None:

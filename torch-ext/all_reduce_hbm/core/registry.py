@@ -6,6 +6,7 @@ Process groups are only held weakly: a destroyed one must be free to close its s
 import os
 import threading
 import weakref
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch.distributed as dist
@@ -16,6 +17,7 @@ from .communicator import Communicator
 from .group import Members, process_group_of, world
 
 bindings: dict[object, Any] = {}  # For binding.py. Each value has its group's `owner`.
+built_in: MutableMapping[Any, Communicator] = weakref.WeakKeyDictionary()  # The backend's.
 
 _communicators: dict[tuple[str, tuple[int, ...]], Communicator] = {}
 _lock = threading.RLock()
@@ -64,9 +66,8 @@ def _new_communicator(members: Members) -> Communicator:
             "recorded or compiled; after re-creating groups, call torch.compiler.reset()"
         )
     weakref.finalize(owner, release_destroyed).atexit = False
-    built_in = getattr(owner, "communicator", None)
-    if members.name and isinstance(built_in, Communicator):
-        return built_in
+    if members.name and owner in built_in:
+        return built_in[owner]
     store = store_of(owner)
     timeout = timeout_of(group or owner) or store.timeout
     return Communicator(members, owner, store, timeout.total_seconds())

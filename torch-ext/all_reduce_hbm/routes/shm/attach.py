@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...errors import FirstFailure, by_rank
-from . import native
+from . import courier, native
 from .route import ShmRoute
 from .segment import Mailbox, Segment, reachable, send
 
@@ -95,7 +95,7 @@ class Attacher:
         if len(host) > native.core.MAX_RANKS:
             return {"problem": f"more than {native.core.MAX_RANKS} ranks share its host"}
         header = native.core.header_bytes(len(host))
-        self._segment = Segment.create(header + 2 * len(host) * SLOT_BYTES, header)
+        self._segment = Segment.create(_segment_bytes(len(host), SLOT_BYTES), header)
         for rank in later:
             send(self._segment, mailboxes[rank])
         threads = max(min(cards[rank]["threads"], _fair_share(rank, host, cards)) for rank in host)
@@ -114,7 +114,8 @@ class Attacher:
         if len(host) > 1 and self._mailbox:
             header, area = native.core.header_bytes(len(host)), 2 * offer["slot_bytes"]
             if self._segment is None:
-                self._segment = self._mailbox.collect(offer["token"], header + len(host) * area)
+                nbytes = _segment_bytes(len(host), offer["slot_bytes"])
+                self._segment = self._mailbox.collect(offer["token"], nbytes)
             place = host.index(self._rank)
             self._segment.claim(place, header + place * area, area)
         return {}
@@ -144,6 +145,11 @@ class Attacher:
         ranks, area = [self._ranks[rank] for rank in host], 2 * offer["slot_bytes"]
         place = host.index(self._rank)
         return ShmRoute(engine, self._segment, ranks, place, area, timeout, self._failure)
+
+
+def _segment_bytes(size: int, slot_bytes: int) -> int:
+    """The header, each rank's two slots, and then each rank's rings."""
+    return native.core.header_bytes(size) + size * (2 * slot_bytes + courier.area_bytes(size))
 
 
 def _fair_share(rank: int, host: list[int], cards: list[Card]) -> int:

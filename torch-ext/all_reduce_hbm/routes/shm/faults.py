@@ -31,22 +31,6 @@ def explain_failure(
     """The keywords are what `Engine.failure` returns."""
     call = describe(plan[:FINGERPRINT_BYTES], ranks)
     where = f"rank {ranks[rank]}, in call {number} of group {list(ranks)}, {call}"
-    blamed = name_ranks(member for member, flag in zip(ranks, flags, strict=True) if flag)
-    if fault == _LOST:
-        return PeerLostError(
-            f"{where}: lost {blamed}, which exited, was killed or destroyed the group. "
-            "Look there for the first error."
-        )
-    if fault == _TIMEOUT:
-        return CollectiveTimeoutError(
-            f"{where}: rank {ranks[reporter]} waited {timeout:g} s for {blamed}. Check that every "
-            "member makes this call; if it is just slow, raise ALL_REDUCE_HBM_TIMEOUT."
-        )
-    if fault == _ABANDONED:
-        return PeerLostError(
-            f"{where}: rank {ranks[reporter]} was interrupted, or raised an error, in the middle "
-            "of a call. Look there for the first error."
-        )
     if fault == _MISMATCH and any(dispute):
         sender, receiver, sent, expected = struct.unpack("=4Q", dispute)
         return MismatchError(
@@ -63,6 +47,28 @@ def explain_failure(
         return MismatchError(
             f"the ranks of group {list(ranks)} disagree on call {number}. All must make the same "
             f"calls in the same order:{calls}"
+        )
+    return explain_fault(where, fault, reporter, flags, ranks, timeout)
+
+
+def explain_fault(
+    where: str, fault: int, reporter: int, flags: bytes, ranks: Sequence[int], timeout: float
+) -> CollectiveError:
+    blamed = name_ranks(member for member, flag in zip(ranks, flags, strict=True) if flag)
+    if fault == _LOST:
+        return PeerLostError(
+            f"{where}: lost {blamed}, which exited, was killed or destroyed the group. "
+            "Look there for the first error."
+        )
+    if fault == _TIMEOUT:
+        return CollectiveTimeoutError(
+            f"{where}: rank {ranks[reporter]} waited {timeout:g} s for {blamed}. Check that every "
+            "member makes this call; if it is just slow, raise ALL_REDUCE_HBM_TIMEOUT."
+        )
+    if fault == _ABANDONED:
+        return PeerLostError(
+            f"{where}: rank {ranks[reporter]} was interrupted, or raised an error, in the middle "
+            "of a call. Look there for the first error."
         )
     return CollectiveError(
         f"{where}: the segment's header is corrupt{f' at {blamed}' if any(flags) else ''}. "

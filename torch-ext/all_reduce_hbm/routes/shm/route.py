@@ -13,7 +13,7 @@ from torch import Tensor
 from ...errors import FirstFailure
 from ..base import BARRIER, FUSED, UNEVEN, Call, Run, Shape, result_shape
 from ..overlap import OverlappingRoute, Piece
-from . import plans
+from . import native, plans
 from .faults import explain_failure
 from .segment import Segment
 
@@ -43,7 +43,7 @@ class ShmRoute(OverlappingRoute):
         self.engine, self.segment, self.area_bytes = engine, segment, area_bytes
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.piece_bytes = area_bytes // 3 // 64 * 64
-        self._timeout, self._failure, self._compared = timeout, failure, b""
+        self.timeout, self.failure, self._compared = timeout, failure, b""
 
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
         if call.collective in (BARRIER, UNEVEN, *plans.KINDS[1:-1]):
@@ -90,11 +90,15 @@ class ShmRoute(OverlappingRoute):
 
         return compare
 
+    def set_timeout(self, seconds: float) -> None:
+        self.timeout = seconds
+        self.engine.set_timeout(seconds)
+
     def fail(self, plan: bytes) -> NoReturn:
         """Raise the error for a call that the engine has failed."""
-        self._failure.repeat()
-        error = explain_failure(plan, self.ranks, self.rank, self._timeout, **self.engine.failure())
-        self._failure.keep(error)
+        self.failure.repeat()
+        error = explain_failure(plan, self.ranks, self.rank, self.timeout, **self.engine.failure())
+        self.failure.keep(error)
         raise error
 
     def _may_write(self, x: Tensor, out: Tensor, one_row: bool) -> bool:
@@ -119,12 +123,7 @@ class ShmRoute(OverlappingRoute):
     def _exchange(
         self, plan: bytes, x: Tensor, out: Tensor, sends: list[int], receives: list[int]
     ) -> Tensor:
-        width = x.element_size()
-        spans = b"".join(
-            struct.pack("=QQ", (end - count) * width, count * width)
-            for side in (sends, receives)
-            for count, end in zip(side, itertools.accumulate(side), strict=True)
-        )
+        spans = _spans(x.element_size(), tuple(sends), tuple(receives))
         if not self.engine.run_uneven(plan, x.data_ptr(), out.data_ptr(), spans):
             self.fail(plan)
         return out
@@ -182,9 +181,18 @@ class ShmRoute(OverlappingRoute):
             )
 
     def _view(self, rank: int, offset: int, count: int, dtype: torch.dtype) -> Tensor:
-        offset += len(self.segment.memory) - (self.size - rank) * self.area_bytes
+        offset += native.core.header_bytes(self.size) + rank * self.area_bytes
         return torch.frombuffer(self.segment.memory, dtype=dtype, count=count, offset=offset)
 
     def _wait(self) -> None:
         if not self.engine.wait():
             self.fail(self._compared)
+
+
+@functools.lru_cache(256)
+def _spans(width: int, *sides: tuple[int, ...]) -> bytes:
+    return b"".join(
+        struct.pack("=QQ", (end - count) * width, count * width)
+        for side in sides
+        for count, end in zip(side, itertools.accumulate(side), strict=True)
+    )

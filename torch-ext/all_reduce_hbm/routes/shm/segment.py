@@ -51,6 +51,9 @@ class Segment:
         os.posix_fallocate(self.descriptor, offset, nbytes)
         fcntl.lockf(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
 
+    def release(self, rank: int) -> None:
+        fcntl.lockf(self.descriptor, fcntl.LOCK_UN, 1, rank)
+
 
 class Mailbox:
     """A socket with a random abstract name, on which a rank receives its segment."""

@@ -1,0 +1,111 @@
+"""The backend beside its peers: `messages`, `overhead` or `steps`."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import all_reduce_hbm as ar
+from all_reduce_hbm.cli import ranks
+from harness import join, medians, say
+
+ROUNDS = 15
+
+
+def messages() -> None:
+    """Half a round trip. gloo is called on its backend object, which spares it our operators."""
+    if "OMPI_COMM_WORLD_SIZE" not in os.environ:
+        mpirun = [str(ranks.find_mpirun()), "--bind-to", "none", "-n", "2", "--allow-run-as-root"]
+        sys.exit(subprocess.call([*mpirun, sys.executable, *sys.argv]))
+    from mpi4py import MPI
+
+    ranks.join()
+    referee, world = dist.new_group(backend="gloo"), MPI.COMM_WORLD
+    gloo: Any = referee._get_backend(torch.device("cpu"))
+    ours: Any = dist.group.WORLD
+    peer = 1 - dist.get_rank()
+
+    def trip(send: Callable[[], object], receive: Callable[[], object]) -> Callable[[], object]:
+        first, second = (send, receive) if peer else (receive, send)
+        return lambda: (first(), second())
+
+    def contenders(x: torch.Tensor) -> dict[str, Callable[[], object]]:
+        array = x.numpy()
+        return {
+            "dist.send": trip(lambda: dist.send(x, peer), lambda: dist.recv(x, peer)),
+            **{
+                name: trip(
+                    lambda group=group: group.send([x], peer, 0).wait(),  # type: ignore[misc]
+                    lambda group=group: group.recv([x], peer, 0).wait(),  # type: ignore[misc]
+                )
+                for name, group in {"group.send": ours, "gloo": gloo}.items()
+            },
+            "Open MPI": trip(lambda: world.Send(array, peer), lambda: world.Recv(array, peer)),
+        }
+
+    for kib in (0.0625, 4, 16, 64, 256, 1024, 4096, 16384, 65536):
+        times = medians(contenders(torch.ones(int(kib * 256))), ROUNDS, referee)
+        say(f"{kib:7g} KiB: " + ", ".join(f"{n} {t * 5e5:.1f} us" for n, t in times.items()))
+
+
+def overhead() -> None:
+    """A 4 KiB call directly, through the backend, and on a group whose methods do nothing."""
+    referee = join()
+
+    class Idle(dist.ProcessGroup):
+        def nothing(self, *_: object, **__: object) -> None:
+            pass
+
+        allreduce = broadcast = all_gather_single = nothing  # type: ignore[assignment]
+        reduce_scatter_single = all_to_all_single = nothing  # type: ignore[assignment]
+
+    idle = Idle(dist.get_rank(), 2)  # type: ignore[call-arg]
+    x, y, half, double = (torch.zeros(count) for count in (1024, 1024, 512, 2048))
+    cases: dict[str, tuple[Callable[[], object], Callable[[Any], object]]] = {
+        "all_reduce": (lambda: ar.all_reduce(x, out=x), lambda g: dist.all_reduce(x, group=g)),
+        "broadcast": (lambda: ar.broadcast(x, 0), lambda g: dist.broadcast(x, None, g, False, 0)),
+        "all_gather": (lambda: ar.all_gather(x), lambda g: dist.all_gather_single(double, x, g)),
+        "reduce_scatter": (
+            lambda: ar.reduce_scatter(x),
+            lambda g: dist.reduce_scatter_single(half, x, group=g),
+        ),
+        "all_to_all": (lambda: ar.all_to_all(x), lambda g: dist.all_to_all_single(y, x, group=g)),
+    }
+    for name, (direct, through) in cases.items():
+        world = dist.group.WORLD
+        runs = {
+            "direct": direct,
+            "backend": lambda run=through, group=world: run(group),
+            "PyTorch's own layer": lambda run=through: run(idle),
+        }
+        times = medians(runs, ROUNDS, referee)  # type: ignore[arg-type]
+        say(f"{name}: " + ", ".join(f"{n} {t * 1e6:.1f} us" for n, t in times.items()))
+
+
+def steps() -> None:
+    """The scripts of tests/unchanged, with and without the variable."""
+    folder = Path(__file__).resolve().parent.parent / "tests" / "unchanged"
+    for library in sys.argv[2:] or ("trainer", "accelerate", "lightning"):
+        times: dict[str, list[float]] = {"0": [], "1": []}
+        for value in "01" * int(os.environ.get("RUNS", 3)):
+            sizes = {"STEPS": "60", "WIDTH": "256", "OMP_NUM_THREADS": "1"}
+            text = subprocess.check_output(
+                [*ranks.torchrun(2), folder / f"with_{library}.py"],
+                env={**os.environ, **sizes, "ALL_REDUCE_HBM_REPLACE_GLOO": value},
+                stderr=subprocess.DEVNULL,
+            )
+            times[value].append(json.loads(text.splitlines()[-1])["step"])
+        gloo, ours = map(statistics.median, times.values())
+        say(f"{library}: gloo {gloo * 1e3:.1f} ms, ours {ours * 1e3:.1f} ms, {gloo / ours:.2f}x")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (messages, overhead, steps)}
+    parts.get("".join(sys.argv[1:2]), lambda: sys.exit(__doc__))()

@@ -1,0 +1,92 @@
+"""ALL_REDUCE_HBM_REPLACE_GLOO, and how a program on the backend ends."""
+
+import json
+import os
+import sys
+from importlib.metadata import entry_points
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from oracle import assert_same, data
+from ranks import ROOT, Ranks
+from support import TORCHRUN, command, taking
+
+VARIABLE = "ALL_REDUCE_HBM_REPLACE_GLOO"
+TWO = (*TORCHRUN, "--nproc-per-node=2")
+
+
+def load_entry_point():
+    entry_points(group="torch.backends")["all_reduce_hbm"].load()()
+
+
+def untouched():
+    load_entry_point()
+    assert "all_reduce_hbm" not in sys.modules
+    os.environ[VARIABLE] = "yes"
+    with pytest.raises(ValueError, match="set it to 1 or 0"):
+        load_entry_point()
+
+
+def every_gloo_group():
+    xs = [data(peer, (4,), kind="exact") for peer in range(2)]
+    for backend in (None, "gloo", "cpu:gloo", "shm"):
+        group = backend and dist.new_group(backend=backend)
+        with taking("shm"):
+            dist.all_reduce(y := xs[dist.get_rank()].clone(), group=group)
+        assert_same(y, xs[0] + xs[1])
+        assert dist.get_backend(group) == (backend or "gloo")
+        dist.monitored_barrier(group)
+
+
+def test_the_entry_point_replaces_every_gloo_group_and_only_when_asked():
+    with Ranks(1, None) as ranks:
+        ranks.run(untouched)
+    for debug in (dist.DebugLevel.OFF, dist.DebugLevel.DETAIL):
+        with Ranks(2, None, {VARIABLE: 1}, load_entry_point) as ranks:
+            ranks.run(start, debug.name)
+            ranks.run(every_gloo_group)
+
+
+def start(debug):
+    from ranks import init
+
+    dist.set_debug_level(getattr(dist.DebugLevel, debug))
+    init()
+
+
+LEAVES_A_BROADCAST = """
+import {first}, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+x = torch.full((3,), 7.0 - dist.get_rank())
+if dist.get_rank() == 0:
+    dist.broadcast(x, 0, async_op=True)
+else:
+    time.sleep(1.5)
+    dist.broadcast(x, 0)
+    print(x.tolist(), sys.modules["all_reduce_hbm"].stats()["shm"])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["torch", "all_reduce_hbm"])
+def test_a_rank_finishes_its_calls_before_it_exits(first):
+    script = sys.executable, "-c", LEAVES_A_BROADCAST.format(first=first)
+    done = command(*TWO, "--no-python", *script, env={VARIABLE: 1}, deadline=120)
+    assert "[7.0, 7.0, 7.0] 1" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["trainer", "accelerate", "lightning"])
+def test_unchanged_scripts_match_gloo(library):
+    script = ROOT / "tests" / "unchanged" / f"with_{library}.py"
+    gloo, ours = (
+        json.loads(command(*TWO, script, env={VARIABLE: value}).stdout.splitlines()[-1])
+        for value in (None, 1)
+    )
+    assert gloo["calls"] is None
+    assert ours["calls"]["shm"] >= 2 * len(ours["losses"]) == 8
+    assert ours["calls"]["dist"] == 0
+    torch.testing.assert_close(ours["losses"], gloo["losses"], atol=1e-5, rtol=1e-5)
+    assert len(set(ours["losses"])) == 4

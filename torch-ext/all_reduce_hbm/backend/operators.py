@@ -1,0 +1,287 @@
+"""torch's `c10d` operators, in terms of a communicator's calls.
+
+Each function checks its arguments, and returns the action that does the work, or None for a form
+that only gloo has. The actions write into the caller's tensors as gloo does: outside autograd, and
+without bumping their version counters.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..core.communicator import counts
+from ..core.registry import refuse_forked_child
+from ..core.replay import remember
+from ..core.tensors import overlap, plain, writable
+from ..routes.base import OPS, UNEVEN, Call, can_reduce
+from . import recorder
+from .served import SENT, Served
+
+Action = Callable[[], object] | None
+Tensors = list[Tensor]
+
+_OPS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")  # c10d's order.
+_ROOTED_TAG = -1  # Users' tags are never negative.
+
+
+def start(
+    served: Served, name: str, tensors: Sequence[Any], options: dict[str, Any], by_gloo: Any
+) -> dist.Work:
+    """Make the call. `tensors` are the operator's leading arguments, and `options` its others."""
+    refuse_forked_child(served.communicator.owner())
+    title, prepare = OPERATORS[name]
+    if prepare is None:
+        return _message(served, title, tensors[0], by_gloo, **options)
+    timing = options.pop("async_op", True), options.pop("timeout", -1)
+    outputs, inputs = ([], []) if title == "barrier" else (_flat(tensors[0]), _flat(tensors[-1]))
+    op = _OPS[options.pop("reduce_op").op()] if "reduce_op" in options else "sum"
+    root = options.get("root_rank", 0)
+    if not 0 <= root < served.size:
+        raise ValueError(f"{title}: root {root} is outside a group of {served.size} ranks")
+    call = Call("all_reduce" if title == "reduce" else title, op, root=root)
+    splits = [tuple(options[key]) for key in options if key.endswith("split_sizes")]
+    ours = all(
+        x.layout == torch.strided
+        and ("reduce" not in title or (op in OPS and can_reduce(x.dtype, op)))
+        for x in (*inputs, *outputs)
+    )
+    action = ours and prepare(served, call, *tensors, *splits)
+    action = action or partial(_by_gloo, served, call, by_gloo, tensors, outputs)
+    return served.run(title, inputs, outputs, action, *timing)
+
+
+def _each(served: Served, call: Call, outs: Any, xs: Any = None) -> Action:
+    """The forms that are one of the communicator's calls for each tensor."""
+    outs, xs = _flat(outs), _flat(outs if xs is None else xs)
+    for x, out in zip(xs, outs, strict=True):
+        if call.collective != "all_reduce" and x is not out:
+            small, large = (x, out) if call.collective == "all_gather" else (out, x)
+            _check(call, small, [large], served.size * small.numel())
+    return lambda: [_transfer(served, call, x, out) for x, out in zip(xs, outs, strict=True)]
+
+
+def _only(served: Served, call: Call, xs: Tensors) -> Action:
+    return _each(served, call, xs) if len(xs) == 1 else None
+
+
+def _reduce(served: Served, call: Call, xs: Tensors) -> Action:
+    if len(xs) != 1:
+        return None
+    return partial(_transfer, served, call, xs[0], xs[0] if served.rank == call.root else None)
+
+
+def _all_gather(served: Served, call: Call, lists: list[Tensors], xs: Tensors) -> Action:
+    if len(lists) != 1 or len(xs) != 1:
+        return None
+    return _all_gather_coalesced(served, call, [[out] for out in lists[0]], xs)
+
+
+def _all_gather_coalesced(served: Served, call: Call, ranks: list[Tensors], xs: Tensors) -> Action:
+    pairs = list(zip(xs, zip(*ranks, strict=True), strict=True))
+    for x, outs in pairs:
+        _check(call, x, outs, x.numel(), served.size)
+
+    def action() -> None:
+        for x, outs in pairs:
+            _assign(outs, _run(served, call, plain(x).view(-1)))
+
+    return action
+
+
+def _reduce_scatter(served: Served, call: Call, outs: Tensors, lists: list[Tensors]) -> Action:
+    if len(outs) != 1 or len(lists) != 1:
+        return None
+    (out,), (xs,) = outs, lists
+    _check(call, out, xs, None, served.size)
+    _check(call, out, [xs[served.rank]], out.numel())
+    if all(x.numel() == out.numel() for x in xs):
+        return lambda: _transfer(served, call, _joined(xs), out)
+    calls = [Call("all_reduce", call.op, root=root) for root in range(served.size)]
+    return lambda: [
+        _transfer(served, call, x, out if call.root == served.rank else None)
+        for call, x in zip(calls, xs, strict=True)
+    ]
+
+
+def _all_to_all_single(
+    served: Served, call: Call, out: Tensor, x: Tensor, out_splits: Any, splits: Any
+) -> Action:
+    _check(call, x, [out], None)
+    counts = counts_of(served.size, x.shape, splits), counts_of(served.size, out.shape, out_splits)
+    return lambda: _exchange(served, plain(x).view(-1), [out], *counts)
+
+
+def _all_to_all(served: Served, call: Call, outs: Tensors, xs: Tensors) -> Action:
+    for tensors in (xs, outs):
+        _check(call, xs[0], tensors, None, served.size)
+    counts = [x.numel() for x in xs], [out.numel() for out in outs]
+    return lambda: _exchange(served, _joined(xs), outs, *counts)
+
+
+def _gather(served: Served, call: Call, lists: list[Tensors], xs: Tensors) -> Action:
+    return _rooted(served, call, xs, lists, served.rank != call.root)
+
+
+def _scatter(served: Served, call: Call, outs: Tensors, lists: list[Tensors]) -> Action:
+    return _rooted(served, call, outs, lists, served.rank == call.root)
+
+
+def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors], sends: bool) -> Action:
+    """Messages between the root and each rank: as on gloo, the others wait only for the root."""
+    courier, is_root = served.courier, served.rank == call.root
+    if not courier or len(own) != 1 or (len(lists) != 1 if is_root else any(lists)):
+        return None
+    parts = dict(enumerate(lists[0])) if is_root else {call.root: own[0]}
+    if is_root:
+        _check(call, own[0], lists[0], own[0].numel(), served.size)
+
+    def action(*_: object) -> None:
+        start = courier.core.send if sends else courier.core.receive
+        moves = []
+        for peer, x in parts.items():
+            if peer != served.rank:
+                dense = plain(x) if sends else x if writable(x) else x.new_empty(x.shape)
+                transfer = start(dense, dense.data_ptr(), x.nbytes, peer, _ROOTED_TAG)
+                moves.append((transfer, x, dense))
+        if is_root:
+            target, source = (own[0], parts[call.root])[:: 1 if sends else -1]
+            _assign([target], plain(source))
+        for transfer, x, dense in moves:
+            if transfer:
+                courier.wait(transfer, call.collective, x.nbytes, served.route.timeout, x.nbytes)
+            if not sends and dense is not x:
+                _assign([x], dense)
+
+    return partial(_as_call, served, served.route, call, own[0], action)
+
+
+def _barrier(served: Served, call: Call, token: Tensor) -> Action:
+    return lambda: served.communicator.bind(call, (), torch.uint8, "cpu")(token)
+
+
+def _message(
+    served: Served, title: str, xs: Tensors, by_gloo: Any, tag: int, **peer: int
+) -> dist.Work:
+    """`peer` is `dst`, `src`, or empty for any rank."""
+    if not all(0 <= rank < served.size and rank != served.rank for rank in peer.values()):
+        raise ValueError(f"{title}: {peer} is not another rank of this group of {served.size}")
+    if not served.courier or tag < 0 or len(xs) != 1 or not xs[0].is_contiguous():
+        counts["dist"] += 1
+        served.sequence += 1
+        return by_gloo(xs)  # On one host, it only raises its error.
+    profiled = recorder.profiled(f"{served.label.backend}:{title}", xs)
+    work: Any = served.post(title, plain(xs[0]), next(iter(peer.values()), -1), tag)
+    if work is SENT:
+        profiled()
+    else:
+        work.outputs, work.profiled = xs, profiled
+    return work
+
+
+def _by_gloo(served: Served, call: Call, by_gloo: Any, tensors: Any, outputs: Tensors) -> None:
+    """gloo ignores strides, so it gets contiguous tensors."""
+
+    def pack(x: Any) -> Any:
+        if isinstance(x, list):
+            return [*map(pack, x)]
+        return x if x.layout != torch.strided or writable(x) else plain(x)
+
+    def action(*_: object) -> None:
+        packed = pack(list(tensors))
+        by_gloo(*packed).wait()
+        for out, result in zip(outputs, _flat(packed[0]), strict=True):
+            if result is not out:
+                _assign([out], result)
+
+    if call.collective in ("gather", "scatter"):  # To compare the calls would be to wait for all.
+        counts["dist"] += 1
+        return action()
+    _as_call(served, served.communicator.fallback("cpu"), call, outputs[0], action)
+
+
+def _as_call(served: Served, route: Any, call: Call, x: Tensor, action: Any) -> None:
+    served.communicator.as_call(action, route, call, x.shape, x.dtype, "cpu")(x)
+
+
+def _run(served: Served, call: Call, x: Tensor, out: Tensor | None = None) -> Tensor:
+    return served.communicator.bind(call, x.shape, x.dtype, "cpu")(x, out)
+
+
+def _transfer(served: Served, call: Call, x: Tensor, out: Tensor | None) -> None:
+    if out is not None and writable(out):
+        _run(served, call, plain(x).view(-1), out.data.view(-1))
+        request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
+        remember(request, served.communicator, call, x, out)
+    else:
+        _assign([] if out is None else [out], _run(served, call, plain(x).view(-1)))
+
+
+def _exchange(served: Served, x: Tensor, outs: Tensors, sends: Any, receives: Any) -> None:
+    direct = len(outs) == 1 and writable(outs[0]) and not overlap(x, outs[0])
+    result = outs[0].data.view(-1) if direct else x.new_empty(sum(receives))
+    served.communicator.bind(Call(UNEVEN), (), x.dtype, "cpu")(x, result, sends, receives)
+    _assign([] if direct else outs, result)
+
+
+@lru_cache(256)
+def counts_of(size: int, shape: Sequence[int], splits: Sequence[int]) -> tuple[int, ...]:
+    """Elements for each rank, from rows for each rank."""
+    rows = shape[0] if shape else 1
+    splits = list(splits) or [rows // size] * size
+    if len(splits) != size or sum(splits) != rows or min(splits) < 0:
+        raise ValueError(f"all_to_all: {splits} does not split {rows} rows over {size} ranks")
+    return tuple(split * math.prod(shape[1:]) for split in splits)
+
+
+def _check(call: Call, like: Tensor, xs: Sequence[Tensor], numel: Any, count: int = 1) -> None:
+    if len(xs) != count:
+        raise ValueError(f"{call.collective}: the list has {len(xs)} tensors for {count} ranks")
+    for x in xs:
+        if x.dtype != like.dtype or numel not in (None, x.numel()):
+            wanted = like.dtype if numel is None else f"{numel} x {like.dtype}"
+            raise ValueError(
+                f"{call.collective}: expected a tensor of {wanted}, not {x.numel()} x {x.dtype}"
+            )
+
+
+def _flat(tensors: Any) -> Tensors:
+    return [x for item in tensors for x in _flat(item)] if isinstance(tensors, list) else [tensors]
+
+
+def _joined(xs: Tensors) -> Tensor:
+    return torch.cat([plain(x).view(-1) for x in xs])
+
+
+def _assign(outs: Sequence[Tensor], values: Tensor) -> None:
+    for out, end in zip(outs, accumulate(out.numel() for out in outs), strict=True):
+        with torch.inference_mode(out.is_inference()):
+            out.data.copy_(values.view(-1)[end - out.numel() : end].view(out.shape))
+
+
+OPERATORS: dict[str, tuple[str, Any]] = {
+    "allreduce_": ("all_reduce", _only),
+    "allreduce_coalesced_": ("all_reduce", _each),
+    "broadcast_": ("broadcast", _only),
+    "reduce_": ("reduce", _reduce),
+    "allgather_": ("all_gather", _all_gather),
+    "allgather_coalesced_": ("all_gather", _all_gather_coalesced),
+    "_allgather_base_": ("all_gather", _each),
+    "allgather_into_tensor_coalesced_": ("all_gather", _each),
+    "reduce_scatter_": ("reduce_scatter", _reduce_scatter),
+    "_reduce_scatter_base_": ("reduce_scatter", _each),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _each),
+    "alltoall_base_": ("all_to_all", _all_to_all_single),
+    "alltoall_": ("all_to_all", _all_to_all),
+    "gather_": ("gather", _gather),
+    "scatter_": ("scatter", _scatter),
+    "barrier": ("barrier", _barrier),
+    "send": ("send", None),
+    "recv_": ("recv", None),
+    "recv_any_source_": ("recvAnySource", None),
+}

@@ -1,0 +1,93 @@
+"""Shows the backend's calls to the profiler and the flight recorder, under gloo's names for them.
+
+torch gives other backends no way to write to the flight recorder. So we keep our own entries, and
+add them to its dumps.
+"""
+
+import itertools
+import json
+import os
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from ..core.group import Members
+
+
+class Label(NamedTuple):
+    number: int
+    name: str
+    description: str
+    ranks: tuple[int, ...]
+    backend: str
+
+
+_numbers = itertools.count(1 << 16)  # Apart from those of torch's own groups.
+_entries: deque[list[Any]] = deque(maxlen=max(0, int(os.environ.get("TORCH_FR_BUFFER_SIZE", 2000))))
+
+
+def label(members: Members, description: str, backend: str) -> Label:
+    return Label(next(_numbers), members.name, description, members.ranks, backend)
+
+
+def add(*fields: Any) -> list[Any]:
+    """Record a call. Set item 0 of the result once it is over, or clear it if it was not made."""
+    _entries.append(entry := [False, time.time_ns(), threading.current_thread(), *fields])
+    return entry
+
+
+def profiled(name: str, inputs: list[Tensor]) -> Callable[[], None]:
+    """Start a profiler event, and return what ends it."""
+    if not _torch.is_profiling():
+        return _nothing
+    # Calls overlap, and the profiler only allows that for events that end on another thread.
+    ended: torch.futures.Future = torch.futures.Future()
+    _torch.profile_until(ended, name, inputs)
+    thread = threading.Thread(target=ended.set_result, args=(None,))
+    return lambda: thread.start() or thread.join()
+
+
+def _nothing() -> None:
+    pass
+
+
+def amended(text: bytes, is_json: bool, listed: bool, only_active: bool) -> bytes:
+    """One of torch's dumps, with our calls in it."""
+    dump, never = (json.loads(text), 0) if is_json else (pickle.loads(text), None)
+    ours: list[Any] = []
+    status: dict[str, Any] = {}
+    for entry in filter(None, map(tuple, _entries.copy())):
+        over, created, thread, group, sequence, title, inputs, outputs, dtype, seconds = entry
+        config = {"name": group.name, "desc": group.description, "ranks": str(list(group.ranks))}
+        dump["pg_config"][group.name] = config
+        latest = status.setdefault(str(group.number), {"last_completed_collective": -1})
+        latest["last_enqueued_collective"], latest["last_started_collective"] = sequence, -1
+        if over:
+            latest["last_completed_collective"] = sequence
+        scalar = dtype and torch.empty(0, dtype=dtype, device="cpu").type()[6:-6]
+        if not (over and only_active):
+            ours.append({
+                "pg_id": group.number, "process_group": (group.name, group.description),
+                "thread_name": thread.name, "thread_id": str(thread.ident), "frames": [],
+                "collective_seq_id": sequence, "p2p_seq_id": 0, "op_id": sequence, "is_p2p": False,
+                "profiling_name": f"{group.backend}:{title}", "time_created_ns": created,
+                "input_sizes": [*map(list, inputs)], "input_dtypes": [scalar] * len(inputs),
+                "output_sizes": [*map(list, outputs)], "output_dtypes": [scalar] * len(outputs),
+                "state": "completed" if over else "scheduled", "retired": over,
+                "time_discovered_started_ns": never, "time_discovered_completed_ns": never,
+                "timeout_ms": round(seconds * 1000),
+            })  # fmt: skip
+    dump["pg_status"].update(status)
+    if listed:  # What gloo has recorded for our groups is a part of our calls.
+        names = {entry["process_group"][0] for entry in ours}
+        theirs = [e for e in dump.get("entries", []) if e["process_group"][0] not in names]
+        merged = sorted(theirs + ours, key=lambda entry: entry["time_created_ns"])
+        dump["entries"] = [{**entry, "record_id": at} for at, entry in enumerate(merged)]
+    return json.dumps(dump).encode() if is_json else pickle.dumps(dump, 2)
