@@ -9,6 +9,8 @@ from .device import NeuronTensor, runtime
 
 _NARROWED = {torch.float64: torch.float32, torch.int64: torch.int32}
 
+calls = []  # (collective, asyncOp)
+
 
 def _host(x):
     if not isinstance(x, NeuronTensor) and not runtime.dispatching:
@@ -19,13 +21,21 @@ def _host(x):
 
 
 def _narrowed(x):
-    host = _host(x)
-    return host.to(_NARROWED[x.dtype]).to(x.dtype) if x.dtype in _NARROWED else host
+    return x.to(_NARROWED.get(x.dtype, x.dtype), copy=True).to(x.dtype)
 
 
-def _finished(work):
-    work.wait()
-    return work
+class _Work(dist.Work):
+    """`wait` orders the stream, and does not hold the host."""
+
+    def __init__(self, landing=None):
+        super().__init__()
+        self.landing = landing
+
+    def wait(self, timeout=None):
+        if self.landing:
+            runtime.enqueue(self.landing)
+        self.landing = None
+        return True
 
 
 class NeuronGroup(dist.ProcessGroup):
@@ -41,16 +51,26 @@ class NeuronGroup(dist.ProcessGroup):
         return "neuron"
 
     def allreduce(self, tensors, opts):
-        return _finished(self.gloo.allreduce([_host(x).copy_(_narrowed(x)) for x in tensors], opts))
+        def start(result, x):
+            return self.gloo.allreduce([result.copy_(x)], opts)
+
+        return self._submit("allreduce", start, *tensors, *tensors, opts)
 
     def broadcast(self, tensors, opts):
-        return _finished(self.gloo.broadcast([_host(x) for x in tensors], opts))
+        def start(result, x):  # The real one also sums with zeros, which turns -0.0 into 0.0.
+            return self.gloo.allreduce([result.copy_(x) if root else result.zero_()])
+
+        root = self.rank() == opts.rootRank
+        return self._submit("broadcast", start, *tensors, *tensors, opts)
 
     def all_gather_single(self, out, x, opts):
-        return _finished(self.gloo._allgather_base(_host(out), _narrowed(x), opts))
+        return self._submit("allgather", self.gloo._allgather_base, out, x, opts)
 
     def reduce_scatter_single(self, out, x, opts):
-        return _finished(self.gloo._reduce_scatter_base(_host(out), _narrowed(x), opts))
+        def start(result, x):
+            return self.gloo._reduce_scatter_base(result, x, opts)
+
+        return self._submit("reduce_scatter", start, out, x, opts)
 
     def all_gather_single_coalesced(self, outs, xs, opts):
         return self.all_gather_single(*outs, *xs, opts)
@@ -59,14 +79,45 @@ class NeuronGroup(dist.ProcessGroup):
         return self.reduce_scatter_single(*outs, *xs, opts)
 
     def all_to_all_single(self, out, x, out_splits, splits, opts):
-        return _finished(
-            self.gloo.alltoall_base(_host(out), _narrowed(x), out_splits, splits, opts)
-        )
+        def start(result, x):
+            return self.gloo.alltoall_base(result, x, out_splits, splits)
+
+        size, ours = self.size(), dist.get_process_group_ranks(self)
+        if size not in (2, 4, 8, 16) and size % 32:
+            raise RuntimeError(f"unsupported world size {size}")
+        others = [rank for rank in range(dist.get_world_size()) if rank not in ours]
+        if any(first % size for first in (ours[0], *others[::size])):
+            raise RuntimeError("replica group start ranks must be multiples of world size")
+        return self._submit("alltoall", start, out, x, opts)
+
+    # Their names before torch 2.13.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
 
     def barrier(self, opts):
         if self.size() != dist.get_world_size():
             raise RuntimeError("the neuron backend has no barrier on a subgroup")
-        return _finished(self.gloo.barrier())
+        runtime.synchronize()
+        self.gloo.barrier().wait()
+        return _Work()
+
+    def _submit(self, name, start, out, x, opts):
+        """With asyncOp, nothing promises a result before `wait`, so there is none."""
+        if dist.get_world_size() % self.size():
+            raise RuntimeError("Cannot create global replica groups: world_size not divisible")
+        calls.append((name, opts.asyncOp))
+        in_a_graph = not isinstance(x, NeuronTensor)
+        out, x = _host(out), _host(x)
+        result = torch.empty_like(out)
+        runtime.enqueue(lambda: start(result, _narrowed(x)).wait())
+        work = _Work(lambda: out.copy_(result))
+        if in_a_graph or not opts.asyncOp:
+            work.wait()
+        if in_a_graph:  # What follows reads CPU tensors, which do not wait for the stream.
+            runtime.synchronize()
+        return work
 
 
 dist.Backend.register_backend("neuron", NeuronGroup, devices=["neuron"])

@@ -1,5 +1,8 @@
 """A real `neuron` device type, whose tensors each wrap a CPU tensor."""
 
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+
 import torch
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -9,11 +12,20 @@ from torch.utils.backend_registration import (
 )
 
 aten = torch.ops.aten
+_PRODUCTS = aten.mm.default, aten.bmm.default
+_ALLOCATING = aten.empty_like.default, aten.new_empty.default
 
 
 class Runtime(_DummyBackendModule):
     started = False
     dispatching = False  # While set, CPU tensors stand for neuron ones.
+
+    def __init__(self):
+        self.stream, self.queued = ThreadPoolExecutor(1), deque()
+
+    def enqueue(self, work):
+        """Run `work`, which may touch only CPU tensors, after all that was queued before it."""
+        self.queued.append(self.stream.submit(torch.inference_mode()(work)))
 
     def is_available(self):
         self.started = True
@@ -24,7 +36,8 @@ class Runtime(_DummyBackendModule):
         return 1
 
     def synchronize(self):
-        pass
+        while self.queued:
+            self.queued.popleft().result()
 
     def set_device(self, index):
         pass
@@ -53,12 +66,15 @@ class NeuronTensor(torch.Tensor):
         return tensor
 
     def __repr__(self):
+        runtime.synchronize()
         return f"NeuronTensor({self.host})"
 
     def tolist(self):
+        runtime.synchronize()
         return self.host.tolist()
 
     def __tensor_flatten__(self):
+        runtime.synchronize()  # A compiled graph works on the CPU tensor itself.
         return ["host"], None
 
     @staticmethod
@@ -76,9 +92,14 @@ class NeuronTensor(torch.Tensor):
         if kwargs.get("device") and not leaves:
             kwargs["device"] = torch.device("cpu")
         host_args, host_kwargs = tree_map_only(cls, lambda x: x.host, (args, kwargs))
+        if not func.is_view and func not in _ALLOCATING:
+            runtime.synchronize()
         before, runtime.dispatching = runtime.dispatching, True
         try:
-            result = func(*host_args, **host_kwargs)
+            if func in _PRODUCTS and args[0].dtype.itemsize == 2:  # Many CPUs are slow at 16 bits.
+                result = func(*(x.float() for x in host_args), **host_kwargs).to(args[0].dtype)
+            else:
+                result = func(*host_args, **host_kwargs)
         finally:
             runtime.dispatching = before
         if func is aten.copy_.default:
@@ -98,6 +119,7 @@ def _factory(op):
 
 
 def _copy(source, target, non_blocking=False):
+    runtime.synchronize()
     getattr(target, "host", target).copy_(getattr(source, "host", source))
     return target
 

@@ -1,16 +1,17 @@
 """`wrap_nki`, with every rule of the Neuron contract enforced."""
 
+import functools
 import json
 
 import torch
 import torch.distributed as dist
-from nki.collectives import ReplicaGroup
 
-from .device import runtime
+from .device import NeuronTensor, runtime
 from .utils import get_logical_neuron_cores
 
 launches = []  # (kernel, groups, shape, dtype)
-_wrapped, _links = set(), {}
+failing = {}  # A kernel's name, and the stage at which it fails: "trace" or "compile".
+_wrapped, _links = {}, {}
 
 
 def register_nki_constant_args():
@@ -19,7 +20,7 @@ def register_nki_constant_args():
 
 def wrap_nki(kernel, /):
     assert kernel.name not in _wrapped, "wrap each kernel once"
-    _wrapped.add(kernel.name)
+    _wrapped[kernel.name] = kernel
     runtime.started = True
     return Caller(kernel, 1)
 
@@ -31,49 +32,71 @@ class Caller:
     def __getitem__(self, lnc):
         return Caller(self.kernel, lnc)
 
-    def __call__(self, x, replica_group, *sizes):
-        assert isinstance(replica_group, ReplicaGroup)
-        assert len(sizes) == self.kernel.takes_size
-        assert not isinstance(x, torch.nn.Parameter), "detach a Parameter"
-        assert not (x.requires_grad and torch.is_grad_enabled()), "a kernel has no backward"
-        assert x.device.type == "neuron"
-        assert x.is_contiguous()
-        size = len(replica_group.groups[0])
-        assert all(given == size for given in sizes)
-        return launch(x, self.kernel.name, self.lnc, str(replica_group.groups), size)
+    def __call__(self, *arguments):
+        tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+        for x in tensors:
+            assert not isinstance(x, torch.nn.Parameter), "detach a Parameter"
+            assert not (x.requires_grad and torch.is_grad_enabled()), "a kernel has no backward"
+            assert x.device.type == "neuron"
+            assert x.is_contiguous()
+            assert x.dtype in (torch.bfloat16, torch.float16, torch.float32)
+            assert x.ndim == 2
+            assert 0 < x.numel() < 2**31
+        name, table = self.kernel.name, str(self.kernel.check(self.lnc, *arguments))
+        if torch.compiler.is_compiling() or type(tensors[0]) is not NeuronTensor:
+            return launch(tensors, name, self.lnc, table)
+        hosts = [x.host for x in tensors]
+        result, run = (
+            _result_like(hosts, name, self.lnc, table),
+            _lower(hosts, name, self.lnc, table),
+        )
+        runtime.enqueue(lambda: result.copy_(run()))
+        return NeuronTensor(result)
 
 
 @torch.library.custom_op("stand_in::launch", mutates_args=())
-def launch(x: torch.Tensor, kernel: str, lnc: int, table: str, size: int) -> torch.Tensor:
-    groups = json.loads(table)
-    ours = next(group for group in groups if dist.get_rank() in group)
+def launch(tensors: list[torch.Tensor], kernel: str, lnc: int, table: str) -> torch.Tensor:
+    """The call in a compiled graph. Like the real one, it is dropped if its result is unused."""
+    runtime.synchronize()
+    return _lower(tensors, kernel, lnc, table)()
+
+
+def _result_like(tensors, kernel, lnc, table):
+    shapes = tuple(tuple(map(int, x.shape)) for x in tensors)
+    return tensors[0].new_empty(_result_shape(kernel, shapes, len(json.loads(table)[0])))
+
+
+@functools.cache
+def _result_shape(kernel, shapes, size):
+    x, *weights = (torch.empty(shape, device="meta") for shape in shapes)
+    return _wrapped[kernel].compute([x] * size, 0, *weights).shape
+
+
+launch.register_fake(_result_like)
+
+
+def _lower(tensors, kernel, lnc, table):
+    groups, (x, *weights) = json.loads(table), tensors
     assert lnc == int(get_logical_neuron_cores()), "NCC_ILLC059: compiled for another LNC"
     listed = sorted(rank for group in groups for rank in group)
     assert listed == list(range(dist.get_world_size())), "pass a partition of the whole world"
-    assert all(len(group) == size > 1 for group in groups), "Invalid NEFF"
-    assert x.dtype in (torch.bfloat16, torch.float16, torch.float32)
-    assert x.ndim == 2
-    assert 0 < x.numel() < 2**31
-    assert len(x) % (128 * size if kernel in ("reduce_scatter", "all_to_all") else 128) == 0
-    if kernel == "all_to_all":
-        assert size * lnc % 8 == 0, "all_to_all would hang: not whole chips"
-        assert ours == list(range(ours[0] // size * size, ours[0] // size * size + size))
+    assert all(len(group) == len(groups[0]) > 1 for group in groups), "Invalid NEFF"
+    stage = failing.get(kernel)
+    if stage == "trace":
+        raise RuntimeError("[NkiDispatch] Python lower_func failed")
     launches.append((kernel, groups, tuple(x.shape), x.dtype))
+    ours = next(group for group in groups if dist.get_rank() in group)
 
-    place, xs = ours.index(dist.get_rank()), [torch.empty_like(x) for _ in ours]
-    _link(tuple(ours), place).allgather([xs], [x]).wait()
-    if kernel == "all_gather":
-        return torch.cat(xs)
-    if kernel == "all_to_all":
-        return torch.cat([theirs.chunk(size)[place] for theirs in xs])
-    total = torch.stack(xs).float().sum(0).to(x.dtype)
-    return total if kernel == "all_reduce" else total.chunk(size)[place].clone()
+    def run():
+        if stage == "compile":
+            raise RuntimeError(
+                "Compilation error occurred on Neuron for operation=neuron::nki_call"
+            )
+        place, xs = ours.index(dist.get_rank()), [torch.empty_like(x) for _ in ours]
+        _link(tuple(ours), place).allgather([xs], [x]).wait()
+        return _wrapped[kernel].compute(xs, place, *weights)
 
-
-@launch.register_fake
-def _(x, kernel, lnc, table, size):
-    rows = {"all_gather": len(x) * size, "reduce_scatter": len(x) // size}.get(kernel, len(x))
-    return x.new_empty(rows, x.shape[1])
+    return run
 
 
 def _link(ranks, place):

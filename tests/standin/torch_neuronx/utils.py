@@ -2,6 +2,8 @@ import os
 
 from .device import runtime
 
+PLATFORM = os.environ.get("STAND_IN_PLATFORM", "trn2") + " (a stand-in)"
+
 
 def get_logical_neuron_cores():
     runtime.started = True
@@ -10,4 +12,4 @@ def get_logical_neuron_cores():
 
 def get_platform_target():
     runtime.started = True
-    return "a stand-in"
+    return PLATFORM

@@ -1,15 +1,39 @@
-class Kernel:
-    def __init__(self, name, takes_size):
-        self.name, self.takes_size = name, takes_size
+"""The real kernels check nothing. These hold the package to its own guard of 128 rows."""
 
-    def __getitem__(self, lnc):
-        return self  # An LNC given here is lost, as on many real versions.
+import torch
 
-    def __call__(self, *args):
-        raise RuntimeError("a kernel must be called through wrap_nki")
+from ...kernel import Kernel, assert_whole_chips
 
 
-all_reduce_hbm_kernel = Kernel("all_reduce", False)
-all_gather_hbm_kernel = Kernel("all_gather", True)
-reduce_scatter_hbm_kernel = Kernel("reduce_scatter", True)
-all_to_all_hbm_kernel = Kernel("all_to_all", False)
+def _reduces(lnc, x, replica_group):
+    assert len(x) % 128 == 0
+    return replica_group.groups
+
+
+def _gathers(lnc, x, replica_group, num_ranks):
+    assert num_ranks == len(replica_group.groups[0])
+    return _reduces(lnc, x, replica_group)
+
+
+def _scatters(lnc, x, replica_group, num_ranks):
+    assert len(x) % (128 * num_ranks) == 0
+    return _gathers(lnc, x, replica_group, num_ranks)
+
+
+def _exchanges(lnc, x, replica_group):
+    assert_whole_chips(replica_group.groups, lnc)
+    return _scatters(lnc, x, replica_group, len(replica_group.groups[0]))
+
+
+def _sum(xs, place):
+    return torch.stack(xs).float().sum(0).to(xs[0].dtype)
+
+
+all_reduce_hbm_kernel = Kernel("all_reduce", _reduces, _sum)
+all_gather_hbm_kernel = Kernel("all_gather", _gathers, lambda xs, place: torch.cat(xs))
+reduce_scatter_hbm_kernel = Kernel(
+    "reduce_scatter", _scatters, lambda xs, place: _sum(xs, place).chunk(len(xs))[place].clone()
+)
+all_to_all_hbm_kernel = Kernel(
+    "all_to_all", _exchanges, lambda xs, place: torch.cat([x.chunk(len(xs))[place] for x in xs])
+)
