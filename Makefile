@@ -34,7 +34,7 @@ test-oldest: $(BUILT) $(OLDEST)/.installed
 # These two are for Trainium, in the Python environment that has the Neuron packages. They run
 # the package from this checkout, so pip never gets the chance to replace that torch.
 check-neuron:
-	@PYTHONPATH=$(abspath torch-ext):$$PYTHONPATH $(PYTHON) -m all_reduce_hbm doctor --ranks $(RANKS)
+	@PYTHONPATH=$(abspath torch-ext):$$PYTHONPATH $(PYTHON) -m all_reduce_hbm doctor --neuron --ranks $(RANKS)
 
 test-neuron:
 	$(PYTHON) -m pip install --quiet pytest

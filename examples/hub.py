@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,12 @@ def load(repo: str | None) -> tuple[Any, torch.device]:
     device = device_type()
     backend = "cpu" if device == "cpu" and sys.platform == "linux" else None
     ar = get_kernel(repo or LOCAL_REPO, version=1, trust_remote_code=True, backend=backend)
-    ar.init_process_group()
+    with warnings.catch_warnings():  # Rather than run on a Trainium host's CPUs.
+        warnings.filterwarnings("error", ".* the XLA build")
+        try:
+            ar.init_process_group()
+        except RuntimeWarning as wrong_build:
+            sys.exit(str(wrong_build))
     return ar, torch.device(device)
 
 

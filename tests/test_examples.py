@@ -59,6 +59,22 @@ def test_mistral_layer(env):
     assert "131072 KiB" in text
 
 
+def test_an_example_stops_on_the_xla_build(env, tmp_path):
+    (tmp_path / "torch_neuronx.py").write_text("def trace(): ...")
+    done = command(sys.executable, MISTRAL, env=env | {"PYTHONPATH": tmp_path}, status=1)
+    assert re.fullmatch(r".* is the XLA build.*Install the native build.*\n", done.stderr)
+
+
+@pytest.mark.slow
+def test_the_one_command_for_trainium_prints_a_report(on_stand_in):
+    words = "make", "--no-print-directory", "check-neuron", f"PYTHON={sys.executable}"
+    report = command(*words, cwd=ROOT, env=on_stand_in).stdout
+    assert re.search(r"platform +trn2 \(a stand-in\)\n.*LNC +2", report)
+    assert len(re.findall(r"(?m)^  ok .*\] b?float\d+.* nki$", report)) == 11
+    assert "Failures: 0." in report
+    assert "none served a call" in command(*words, cwd=ROOT, status="failure").stdout
+
+
 @pytest.mark.slow
 def test_generate(env):
     options = "--ranks", "2", "--tokens", "12", "--prompt", "What is the capital of France?"

@@ -1,17 +1,22 @@
 """The `nki` route. Tests marked `neuron` also run on Trainium; the rest need the stand-in."""
 
+import contextlib
 import functools
+import io
 import os
+import re
 import socket
 import sys
 import types
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import all_reduce_hbm as ar
+from all_reduce_hbm.cli import main
 from oracle import answer, assert_same, data
 from ranks import STAND_IN, Ranks, init, my_rank, stand_in
 from support import taking
@@ -32,14 +37,18 @@ def expect(route, reason="", shape=(128, 8), dtype=torch.bfloat16, members=None,
     with taking(route):
         y = getattr(ar, collective)(x, **options)
     assert y.device.type == "neuron"
-    assert_same(y, answer(collective, xs, place, options.get("op", "sum")))
+    assert_same(y, answer(collective, xs, place, options.get("op", "sum"), options.get("dim", 0)))
     assert_same(x, xs[place])
 
 
 def guards():
-    expect("nki", shape=(2, 64, 16))
+    expect("nki", "all_reduce_hbm_kernel", shape=(2, 64, 16))
     expect("nki", dtype=torch.float32)
-    expect("dist", "row count, 100, is not a multiple of 128", shape=(2, 50, 16))
+    expect(
+        "dist",
+        "row count, 100, is not a multiple of 128, which is this package's",
+        shape=(2, 50, 16),
+    )
     expect("dist", "retile=True", shape=(1, 1, 4096))
     expect("nki", shape=(1, 1, 4096), retile=True)
     expect("dist", "not a multiple of 128", shape=(3, 100), retile=True)
@@ -87,15 +96,69 @@ def subgroups():
         members=pair,
         ranks=init_device_mesh("neuron", (2, 2), mesh_dim_names=("d", "t"))["t"],
     )
-    dist.new_group([0, 1, 2])
-    if rank < 3:
-        expect("dist", "pass one", members=[0, 1, 2], ranks=[0, 1, 2])
-        expect("dist", "differ in size", members=[0, 1, 2], ranks=[[0, 1, 2], [3]])
+    dist.new_group([1, 2])
+    if rank in (1, 2):
+        expect("dist", "pass one", members=[1, 2], ranks=[1, 2])
+        expect("dist", "differ in size", members=[1, 2], ranks=[[0], [1, 2], [3]])
+        expect("dist", "", (6, 2), members=[1, 2], ranks=[1, 2], collective="all_to_all")
 
 
 @pytest.mark.neuron
 def test_subgroups_need_a_partition(on):
     on("nki", 4, subgroups)
+
+
+def three_of_four():
+    trio = [0, 2, 3]
+    group = dist.new_group(trio)
+    if dist.get_rank() not in trio:
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for ranks in (trio, group, [trio, [1]]):
+            for collective in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
+                options = {"members": trio, "ranks": ranks, "collective": collective}
+                expect("dist", "3 ranks do not divide the world's 4", (384, 2), **options)
+    assert sum("host's memory" in str(warning.message) for warning in caught) == 1
+    x = data(dist.get_rank(), (5,)).to("neuron").requires_grad_()
+    assert_same(ar.broadcast(x.detach(), 2, trio), data(2, (5,)))
+    ar.all_gather(x, trio).sum().backward()
+    assert x.grad.tolist() == [3] * 5
+
+
+@pytest.mark.neuron
+def test_a_group_that_does_not_divide_the_world_goes_through_the_host(on):
+    on("nki", 4, three_of_four)
+
+
+def gathers_columns():
+    def gather(route, reason, *shape, **options):
+        expect(route, reason, shape, collective="all_gather", dim=len(shape) - 1, **options)
+
+    gather("nki", "nkilib's allgather_sb2sb,", 128, 512)
+    gather("nki", "nkilib's allgather_sb2sb,", 2, 1, 4096)
+    gather("nki", "nkilib's allgather_sb2sb,", 3, 5, dtype=torch.float32)
+    gather("nki", "nkilib's allgather_sb2sb_tiled,", 2, 128, 8)
+    gather("nki", "all_gather_hbm_kernel, at LNC 2 (not allgather_sb2sb: it takes up to", 384, 8)
+    gather("nki", "(not allgather_sb2sb: a gathered row may have 32768 bytes", 128, 4097)
+    gather("dist", "(not allgather_sb2sb: a gathered row may have 32768 bytes", 1, 4097)
+    gather("dist", "or a multiple of 256", 130, 8)
+    gather("dist", "not torch.int32", 4, 8, dtype=torch.int32)
+    gather("dist", "empty", 4, 0)
+    pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    pair = dist.get_process_group_ranks(pairs[dist.get_rank() // 2])
+    gather("dist", "whole chips", 4, 8, members=pair, ranks=[[0, 1], [2, 3]])
+    expect("nki", "all_gather_hbm_kernel", (2, 64, 8), collective="all_gather", dim=1)
+
+    x = data(dist.get_rank(), (4, 8)).to("neuron").requires_grad_()
+    with taking("nki"):
+        ar.gather_from_group(x).backward(data(9, (4, 32)).to("neuron"))
+    assert_same(x.grad, data(9, (4, 32)).chunk(4, 1)[dist.get_rank()])
+
+
+@pytest.mark.neuron
+def test_the_last_dimension_is_gathered_by_sb2sb_within_its_limits(on):
+    on("nki", 4, gathers_columns)
 
 
 def lnc_is_checked():
@@ -145,13 +208,175 @@ def test_the_kernel_gets_bf16_in_two_dimensions(on):
     assert on("nki", 2, launched) == [shapes] * 2
 
 
+def columns_launched():
+    from torch_neuronx.nki_hop import launches
+
+    for shape in [(2, 3, 16), (4, 64, 16)]:
+        expect("nki", shape=shape, collective="all_gather", dim=2)
+    return [(kernel, shape) for kernel, _, shape, _ in launches[-2:]]
+
+
+def test_sb2sb_gets_the_tensor_as_it_is(on):
+    launched = [("allgather_sb2sb", (6, 16)), ("allgather_sb2sb_tiled", (256, 16))]
+    assert on("nki", 4, columns_launched) == [launched] * 4
+
+
+def multiplies(reason, shape=(512, 128), widths=(512,), dtype=torch.bfloat16, **options):
+    """Check all_gather_matmul's reason and results, and return the kernels that it launched."""
+    from torch_neuronx.nki_hop import launches
+
+    rank, options = dist.get_rank(), {"return_a": False, **options}
+    shards = [data(peer, shape, dtype, kind="exact") for peer in range(dist.get_world_size())]
+    whole = torch.cat(shards, options.get("gather_dim", 0))
+    weights = [data(rank, (width, whole.shape[-1]), dtype, 1, "exact") for width in widths]
+    a, bs = shards[rank].to("neuron"), [weight.to("neuron").T for weight in weights]
+    assert reason in ar.explain(a, collective="all_gather_matmul", bs=bs, **options).reason
+    launches.clear()
+    with taking("nki"):
+        gathered, products = ar.all_gather_matmul(a, bs, **options)
+    for product, weight in zip(products, weights, strict=True):
+        assert_same(product, (whole.float() @ weight.float().T).to(dtype))
+    assert torch.equal(gathered.cpu(), whole) if options["return_a"] else gathered is None
+    return [kernel for kernel, *_ in launches]
+
+
+def test_the_fused_kernel_is_opt_in(on):
+    assert on("nki", 4, multiplies, "ALL_REDUCE_HBM_NKI_MATMUL=1") == [["all_gather"]] * 4
+
+
+def fuses():
+    from torch_neuronx import nki_hop
+
+    fused = ["allgather_compute_matmul"]
+    assert multiplies("nkilib's allgather_compute_matmul") == fused
+    assert multiplies("allgather_compute_matmul", (1, 512, 256), gather_dim=1) == fused
+    for reason, options in [
+        ("return_a=False", {"return_a": True}),
+        ("pass one b", {"widths": (512, 512)}),
+        ("leading dimension", {"shape": (2, 256, 128), "gather_dim": 1}),
+        ("leading dimension", {"shape": (512, 128), "gather_dim": 1}),
+        ("bfloat16", {"dtype": torch.float32}),
+        ("whole tiles", {"shape": (640, 128)}),
+        ("whole tiles", {"shape": (512, 130)}),
+        ("whole tiles", {"widths": (520,)}),
+    ]:
+        assert multiplies(reason, **options) in (["all_gather"], ["allgather_sb2sb_tiled"])
+    a, b = (torch.empty(1).bfloat16().to("neuron").expand(rows, 4096) for rows in (512, 4096))
+    explained = ar.explain(a, collective="all_gather_matmul", bs=[b], return_a=False)
+    assert "more than 8388608 bytes" in explained.reason
+
+    rank, shapes = dist.get_rank(), [(512, 128), (128, 512), (2048, 512)]
+    a, b, grad = ([data(peer, shape, kind="exact") for peer in range(4)] for shape in shapes)
+    leaves = [x[rank].bfloat16().to("neuron").requires_grad_() for x in (a, b)]
+    _, (product,) = ar.all_gather_matmul(leaves[0], leaves[1:], return_a=False)
+    assert nki_hop.launches[-1][0] == fused[0]
+    product.backward(grad[rank].bfloat16().to("neuron"))
+    grad_a = sum(grad[peer] @ b[peer].T for peer in range(4)).chunk(4)[rank]
+    for leaf, expected in zip(leaves, [grad_a, torch.cat(a).T @ grad[rank]], strict=True):
+        assert (leaf.grad.cpu() - expected).norm() < 0.01 * expected.norm()
+
+    nki_hop.failing[fused[0]] = "compile"
+    with pytest.raises(RuntimeError, match=r"\[512, 384\] and \[384, 512\].*NKI_MATMUL=0"):
+        multiplies("", (512, 384))
+
+
+def test_the_fused_kernel_serves_all_gather_matmul_within_its_limits():
+    with neuron_ranks(4, ALL_REDUCE_HBM_NKI_MATMUL=1) as ranks:
+        ranks.run(fuses)
+
+
+def without_the_trn2_kernels():
+    expect("nki", "not allgather_sb2sb: it needs trn2", collective="all_gather", dim=1)
+    assert multiplies("no all_gather_matmul kernel for this platform") == ["all_gather"]
+
+
+def old_nkilib_without_them_on_rank_1():
+    for module in ("sb2sb_allgather", "fgcc") if my_rank() == 1 else ():
+        sys.modules[f"nkilib.experimental.collectives.{module}"] = None
+
+
+@pytest.mark.parametrize(
+    "options", [{"STAND_IN_PLATFORM": "trn3"}, {"change": old_nkilib_without_them_on_rank_1}]
+)
+def test_the_trn2_kernels_may_be_absent(options):
+    with neuron_ranks(4, ALL_REDUCE_HBM_NKI_MATMUL=1, **options) as ranks:
+        ranks.run(without_the_trn2_kernels)
+
+
+def fails(stage, width):
+    from torch_neuronx.nki_hop import failing
+
+    for kernel, name, collective, shape in [
+        ("all_reduce", "all_reduce_hbm_kernel", ar.all_reduce, (128, width)),
+        ("reduce_scatter", "reduce_scatter_hbm_kernel", ar.reduce_scatter, (512, width)),
+        ("allgather_sb2sb", "allgather_sb2sb", ar.gather_from_group, (3, width)),
+    ]:
+        x, failing[kernel] = torch.ones(shape).to("neuron"), stage
+        said = f"rank {dist.get_rank()}, nkilib's {name} failed.*{re.escape(str(list(shape)))}"
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=f"{said}, torch.float32.*ROUTE=dist.*said: ."):
+                collective(x)
+        failing.clear()
+    expect("nki", shape=(128, width), dtype=torch.float32)
+
+
+@pytest.mark.parametrize(("stage", "width"), [("trace", 71), ("compile", 73)])
+def test_a_kernel_that_fails_to_compile_is_named_with_its_shape_and_a_cure(on, stage, width):
+    on("nki", 4, fails, stage, width)
+
+
+def goes_on_without_its_peer():
+    """Rank 1 makes its calls only after rank 0 has come back from them."""
+    from torch_neuronx.backend import calls
+
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    for route, shape in [("nki", (2, 64, 5)), ("dist", (3, 5))]:
+        xs = [data(peer, shape, kind="exact") for peer in range(2)]
+        x = xs[rank].to("neuron")
+        ar.all_reduce(x).cpu()
+        calls.clear()
+        if rank == 1:
+            store.wait([f"back from {route}"], timedelta(seconds=20))
+        with taking(route):
+            y = ar.all_reduce(x)
+        store.set(f"back from {route}", "")
+        assert_same(y, xs[0] + xs[1])
+    for collective in (ar.all_gather, ar.reduce_scatter, lambda x: ar.broadcast(x, 1)):
+        collective(x[:2])
+    assert calls == [
+        (name, False) for name in ("allreduce", "allgather", "reduce_scatter", "broadcast")
+    ]
+
+
+def test_a_repeated_call_only_queues_its_work_and_not_as_an_async_op(on):
+    on("nki", 2, goes_on_without_its_peer)
+
+
+def decodes():
+    def hints(*shape, **options):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            ar.all_reduce(torch.ones(shape).to("neuron"), **options)
+        return [str(warning.message) for warning in caught]
+
+    ar.explain(torch.ones(1, 1, 4096).to("neuron"))
+    assert hints(1, 1, 4096, retile=True) + hints(3, 100) + hints(1, 4096, op="max") == []
+    (hint,) = hints(1, 1, 4096)
+    assert "Pass retile=True" in hint
+    assert hints(1, 1, 4096) + hints(2, 1, 4096) == []
+
+
+def test_a_decode_step_that_misses_the_kernel_is_told_of_retile_once():
+    with neuron_ranks() as ranks:
+        ranks.run(decodes)
+
+
 def placeholder():
     class Finder:
         def find_spec(self, name, *_):
             if name == "nki":
                 raise ImportError("WRONG PACKAGE. Please install the real one")
 
-    del sys.modules["nki"], sys.modules["nki.collectives"]
     sys.meta_path.insert(0, Finder())
 
 
@@ -187,6 +412,24 @@ def test_a_broken_installation_says_what_to_install(change, message):
         ranks.run(refuses, message)
     with neuron_ranks(change=change, ALL_REDUCE_HBM_ROUTE="dist") as ranks:
         ranks.run(expect, "dist", "ALL_REDUCE_HBM_ROUTE")
+
+
+def on_the_xla_build(folder):
+    sys.path.insert(0, str(folder))
+    with pytest.warns(RuntimeWarning, match="is the XLA build.*Install the native build"):
+        ar.init_process_group()
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed):
+        assert main(["doctor", "--neuron"]) == 1
+    assert re.search(r"FAIL +torch-neuronx .*XLA build.*\n.*native build", printed.getvalue())
+    assert "none served a call" in printed.getvalue()
+
+
+@pytest.mark.parametrize("source", ["def trace(): ...", "import torch_xla"])
+def test_the_xla_build_is_told_from_the_native_one(tmp_path, source):
+    (tmp_path / "torch_neuronx.py").write_text(source)
+    with Ranks(1, None) as ranks:
+        ranks.run(on_the_xla_build, tmp_path)
 
 
 def checkout_without_all_gather_on_rank_1():
@@ -287,6 +530,7 @@ def test_compile_traces_the_kernel_or_functional_collectives(traceable):
 
 def breaks_each_rule():
     from nki.collectives import ReplicaGroup
+    from nkilib.experimental.collectives import fgcc, sb2sb_allgather
     from nkilib.experimental.collectives.collectives import all_reduce_hbm_kernel as kernel
     from torch_neuronx import wrap_nki
 
@@ -304,9 +548,36 @@ def breaks_each_rule():
     ):
         with pytest.raises(AssertionError):
             bad()
+    for bad in (
+        lambda: wrap_nki(sb2sb_allgather.allgather_sb2sb)[2](x, world, 2),
+        lambda: wrap_nki(fgcc.allgather_compute_matmul)[2](x, x[:2], 2, 1),
+    ):
+        with pytest.raises(AssertionError, match=r"whole chips|untried"):
+            bad()
     assert sys.modules["torch_neuronx"].__file__.startswith(str(STAND_IN))
 
 
 def test_the_stand_in_is_strict():
     with neuron_ranks() as ranks:
         ranks.run(breaks_each_rule)
+
+
+def breaks_the_backends_rules():
+    rank, x = dist.get_rank(), torch.ones(6).to("neuron")
+    trio, unaligned = dist.new_group([0, 1, 2]), dist.new_group([1, 2])
+    if rank < 3:
+        with pytest.raises(RuntimeError, match="not divisible"):
+            dist.all_reduce(x, group=trio)
+        with pytest.raises(RuntimeError, match="unsupported world size 3"):
+            dist.all_to_all_single(x.clone(), x, group=trio)
+    if rank in (1, 2):
+        with pytest.raises(RuntimeError, match="must be multiples"):
+            dist.all_to_all_single(x.clone(), x, group=unaligned)
+    work = dist.all_reduce(x, async_op=True)
+    assert x.tolist() == [1] * 6
+    work.wait()
+    assert x.tolist() == [4] * 6
+
+
+def test_the_stand_ins_backend_is_strict(on):
+    on("nki", 4, breaks_the_backends_rules)

@@ -45,7 +45,7 @@ every_route = pytest.mark.parametrize(
         pytest.param(Case("dist", 3, "dist"), id="dist"),
         pytest.param(Case("shm", 1, "local"), id="local"),
         pytest.param(Case("nki", 4, "nki", 512), id="nki", marks=pytest.mark.neuron),
-        pytest.param(Case("nki", 4, "dist"), id="dist on neuron", marks=pytest.mark.neuron),
+        pytest.param(Case("nki", 2, "dist"), id="dist on neuron", marks=pytest.mark.neuron),
     ],
 )
 

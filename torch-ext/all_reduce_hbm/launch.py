@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .routes.neuron_setup import warn_of_xla_build
+
 # Variables in which launchers that we cannot talk to give the number of ranks.
 _FOREIGN_SIZES = ("SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 _PMIX_SECONDS = 300
@@ -47,6 +49,7 @@ def init_process_group(backend: str | None = None, **kwargs: Any) -> None:
 def default_backend() -> str:
     if hasattr(torch, "neuron"):  # Asking whether it is available would start its runtime.
         return "neuron"
+    warn_of_xla_build()
     return "nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "shm"
 
 

@@ -41,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument(
         "--deadline", type=_count, help="for the self-test, in seconds (60; on Trainium, 1800)"
     )
+    doctor.add_argument("--neuron", action="store_true", help="fail unless Trainium's kernels work")
     return parser
 
 

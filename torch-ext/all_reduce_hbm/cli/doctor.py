@@ -1,7 +1,6 @@
 """`doctor`: whether it will be fast here, and if not, why."""
 
 import argparse
-import importlib
 import importlib.metadata
 import json
 import os
@@ -13,7 +12,7 @@ import torch
 
 from ..core.settings import PREFIX, Settings, read_settings
 from ..launch import launcher
-from ..routes import neuron
+from ..routes import neuron, neuron_setup
 from ..routes.base import Call
 from ..routes.shm import native
 from ..routes.shm.segment import Mailbox, Segment
@@ -36,13 +35,17 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     except ValueError as error:
         findings = [Finding("System", "settings", str(error), "fail", "correct or unset it")]
     else:
-        if options.ranks and launcher() is None:
-            return ranks.start(options.ranks, arguments)
+        count = (options.ranks or 4) * hasattr(torch, "neuron") if options.neuron else options.ranks
+        if count and launcher() is None:
+            return ranks.start(count, arguments)
         group: list[Finding] = []
         if launcher():  # First: a Neuron runtime must not be touched before the group starts.
             deadline = options.deadline or (1800 if hasattr(torch, "neuron") else 60)
             group, speaking = examine_group(deadline)
         findings = [*_system(), *_neuron(), *_routes(settings), *group]
+        if options.neuron and not any(finding.value == "nki" for finding in group):
+            cure = "mend what is above, and run on two or more NeuronCores of one Trainium host"
+            findings.append(Finding("Self-test", "kernels", "none served a call", "fail", cure))
     healthy = all(finding.status != "fail" for finding in findings)
     if speaking and options.json:
         print(json.dumps({"ok": healthy, "findings": [f._asdict() for f in findings]}, indent=1))
@@ -63,9 +66,7 @@ def _system() -> Iterator[Finding]:
         yield Finding("System", "Hub variant", machine.hub_variant())
     yield Finding("System", "processor", machine.processor())
     yield Finding("System", "instruction set", machine.isa() or "none: there is no engine")
-    yield Finding(
-        "System", "cores", f"{len(machine.cores())}, torch uses {torch.get_num_threads()}"
-    )
+    yield Finding("System", "cores", f"{len(machine.cores())}; {torch.get_num_threads()} threads")
     yield Finding("System", "NUMA nodes", str(machine.numa_nodes()))
     given = [f"{name}={value}" for name, value in os.environ.items() if name.startswith(PREFIX)]
     yield Finding("System", "settings", " ".join(sorted(given)) or "the defaults")
@@ -73,25 +74,25 @@ def _system() -> Iterator[Finding]:
 
 def _neuron() -> Iterator[Finding]:
     present = hasattr(torch, "neuron")
-    problems = {package: neuron.package_problem(package) for package in neuron.PACKAGES}
-    for package, problem in problems.items():
-        if problem is None:
+    for package in neuron_setup.PACKAGES:
+        if not (problem := neuron_setup.package_problem(package)):
             yield Finding("Neuron", package, _version(package))
-        elif present or "placeholder" in problem:
-            yield Finding("Neuron", package, problem, "fail" if present else "warn", neuron.CURE)
+        elif (needed := present or neuron_setup.XLA in problem) or "placeholder" in problem:
+            yield Finding(
+                "Neuron", package, problem, "fail" if needed else "warn", neuron_setup.CURE
+            )
         else:
             yield Finding("Neuron", package, "not installed; only Trainium needs it")
     if not present:
         yield Finding("Neuron", "platform", "torch has no neuron device")
-    if not present or any(problems.values()):
-        return
-    yield Finding("Neuron", "kernels", ", ".join(neuron.card(None).get("kernels", ())))
-    try:
-        utils = importlib.import_module("torch_neuronx.utils")
-        yield Finding("Neuron", "platform", str(utils.get_platform_target()))
-        yield Finding("Neuron", "LNC", str(neuron.runtime_lnc()))
-    except Exception as error:
-        yield Finding("Neuron", "runtime", repr(error), "fail", "check the driver with neuron-ls")
+    elif "problem" in (card := neuron_setup.card(None)):
+        cure = "mend the packages above, and check the driver with neuron-ls"
+        yield Finding("Neuron", "runtime", card["problem"], "fail", cure)
+    else:
+        yield Finding("Neuron", "neuronx-cc", _version("neuronx-cc"))
+        yield Finding("Neuron", "kernels", ", ".join(card["kernels"]))
+        yield Finding("Neuron", "platform", card["platform"])
+        yield Finding("Neuron", "LNC", str(card["lnc"]))
 
 
 def _routes(settings: Settings) -> Iterator[Finding]:
@@ -99,18 +100,15 @@ def _routes(settings: Settings) -> Iterator[Finding]:
         yield Finding("Routes", "every tensor", "dist", "warn", f"unset {PREFIX}ROUTE")
         return
     if problem := native.problem() or _segment_problem():
-        yield Finding(
-            "Routes", "CPU", "dist", "warn" if hasattr(torch, "neuron") else "fail", problem
-        )
+        status = "warn" if hasattr(torch, "neuron") else "fail"
+        yield Finding("Routes", "CPU", "dist", status, problem)
     else:
         yield Finding("Routes", "CPU, one host", "shm")
         yield Finding("Routes", "CPU, several hosts", "staged")
-    if hasattr(torch, "neuron") and not any(map(neuron.package_problem, neuron.PACKAGES)):
-        for name, shape, retile in _NEURON_CASES:
-            agreed = {"lnc": 2, "kernels": ["all_reduce"], "partition": [[0, 1, 2, 3]]}
-            route = neuron.NeuronRoute(4, 4, {**agreed, "max_bytes": settings.nki_max_bytes})
-            refusal = route.refusal(Call("all_reduce", retile=retile), shape, torch.bfloat16)
-            yield Finding("Routes", f"Neuron {name}", f"dist: {refusal}" if refusal else "nki")
+    route = neuron.NeuronRoute(4, 4, 2, {*neuron.wrapped}, ((0, 1, 2, 3),), settings.nki_max_bytes)
+    for name, shape, retile in _NEURON_CASES if neuron.wrapped else ():
+        refusal = route.refusal(Call("all_reduce", retile=retile), shape, torch.bfloat16)
+        yield Finding("Routes", f"Neuron {name}", f"dist: {refusal}" if refusal else "nki")
     yield Finding("Routes", "other devices", "dist")
 
 
@@ -127,4 +125,4 @@ def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
-        return "present, of unknown version"
+        return "of unknown version"

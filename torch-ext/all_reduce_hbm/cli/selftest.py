@@ -59,10 +59,7 @@ def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
         sharing = ", sharing memory" if hosts and len(host) > 1 else ""
         yield Finding("Topology", places[host[0]]["host"], name_ranks(host) + sharing)
         for rank in host:
-            place = places[rank]
-            text = (
-                f"cores {place['cores']}, NUMA nodes {place['nodes']}, threads {place['threads']}"
-            )
+            text = "cores {cores}, NUMA nodes {nodes}, threads {threads}".format(**places[rank])
             yield Finding("Topology", f"  rank {rank}", text)
         owned = [core for rank in host for core in places[rank]["cores"]]
         threads = sum(places[rank]["threads"] for rank in host)
@@ -72,29 +69,28 @@ def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
             yield Finding("Topology", "  oversubscribed", text, "warn", cure)
         elif len(owned) > len(set(owned)):
             cure = "bind each rank to its own cores on one NUMA node, as with numactl"
-            yield Finding(
-                "Topology", "  overlapping", "ranks may run on the same cores", "warn", cure
-            )
+            yield Finding("Topology", "  overlapping", "ranks may share cores", "warn", cure)
 
 
 def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Finding]:
     rank, size = dist.get_rank(), dist.get_world_size()
-    tiled = (128 * size, 1024)
     tests: list[tuple[str, tuple[int, ...], torch.dtype, dict[str, Any]]] = [
-        (collective, tiled, dtype, {"src": 0} if collective == "broadcast" else {})
+        (collective, (128 * size, 1024), dtype, {"src": 0} if collective == "broadcast" else {})
         for collective in COLLECTIVES
         for dtype in (torch.bfloat16, torch.float32)
     ]
-    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {}))
-    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {"retile": True}))
+    tests += [("all_reduce", (1, 4096), torch.bfloat16, more) for more in ({}, {"retile": True})]
+    if device.type == "neuron":
+        tests += [("all_gather", (rows, 512), torch.bfloat16, {"dim": 1}) for rows in (8, 256)]
     for collective, shape, dtype, options in tests:
         x = cases.sample(rank, shape, dtype).to(device)
         route, reason = collectives.explain(x, collective=collective, **options)
         result = getattr(collectives, collective)(x, **options).cpu()
+        result = torch.cat(result.chunk(size, 1)) if "dim" in options else result
         wrong = int((result != cases.answer(collective, rank, size, shape, dtype)).sum())
         wrong = sum(_from_all(wrong, referee))
         name = f"{collective} {list(shape)} {str(dtype).removeprefix('torch.')}"
-        name += " retile" * ("retile" in options)
+        name += " retile" * ("retile" in options) + " dim=1" * ("dim" in options)
         if wrong:
             cure = "report this output; ALL_REDUCE_HBM_ROUTE=dist avoids the fast routes"
             yield Finding("Self-test", name, f"{route}: {wrong} wrong elements", "fail", cure)

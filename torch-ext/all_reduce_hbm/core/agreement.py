@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ..errors import FirstFailure, by_rank, warn_of_fallback
-from ..routes import neuron
+from ..routes import neuron_setup
 from ..routes.base import Off, Route
 from ..routes.dist import DistRoute
 from ..routes.shm.attach import Attacher, Card
@@ -44,6 +44,8 @@ class Meeting(NamedTuple):
 
 def agree(device: str, meeting: Meeting) -> Agreement:
     """All members call this. It waits for them only if the device has a fast route."""
+    if device == "xla":
+        neuron_setup.warn_of_xla_build()
     if device not in _MEETINGS:
         return Agreement(Off(f"{device} tensors have no faster route"), "", meeting.settings.check)
     members = meeting.members
@@ -82,9 +84,10 @@ def _on_neuron(meeting: Meeting, handshake: Handshake) -> Agreement:
     members, settings = meeting.members, meeting.settings
     with handshake.running():
         group = process_group_of(members, "neuron")
-        card = neuron.card(group.group_name if group else None) if settings.fast else {}
+        card = neuron_setup.card(group.group_name if group else None) if settings.fast else {}
         cards, off, check = _introduce(meeting, handshake, card)
-    route = off or neuron.agree(members.ranks, dist.get_world_size(), cards, settings.nki_max_bytes)
+    options = settings.nki_max_bytes, settings.nki_matmul
+    route = off or neuron_setup.agree(members.ranks, dist.get_world_size(), cards, *options)
     return Agreement(route, handshake.digest, check)
 
 

@@ -15,9 +15,10 @@ from torch.profiler import record_function
 
 from .._torch import is_profiling, live_groups
 from ..errors import FirstFailure
+from ..routes import neuron
 from ..routes.base import FUSED, ROUTES, Call, LocalRoute, Route, Run, Shape
 from ..routes.compare import comparison
-from ..routes.dist import DistRoute, private_gloo
+from ..routes.dist import DistRoute, HostRoute, private_gloo
 from .agreement import Agreement, Meeting, agree
 from .group import Members, process_group_of
 from .queue import Turns
@@ -71,21 +72,21 @@ class Communicator:
         if call.collective in FUSED:
             plain = call._replace(collective=FUSED[call.collective], operands=())
             route, reason, _ = self.choose(plain, shape, dtype, device)
-            refusal = route.refusal(call, shape, dtype)
-            return Choice(
-                route, f"{reason}; unfused: {refusal}" if refusal else reason, not refusal
-            )
+            if refusal := route.refusal(call, shape, dtype):
+                return Choice(route, f"{reason}; unfused: {refusal}", False)
+            return Choice(route, route.describe(call, shape, dtype), True)
         refusals: list[str] = []
         fast = LocalRoute() if self.members.size == 1 else self.agreement(device).route
         for route in (fast, self.fallback(device)):
             if not (refusal := route.refusal(call, shape, dtype)):
                 break
             refusals.append(refusal)
-        return Choice(route, "; ".join(refusals) or route.reason, True)
+        return Choice(route, "; ".join(refusals) or route.describe(call, shape, dtype), True)
 
     def _bind(self, call: Call, shape: Shape, dtype: torch.dtype, device: str) -> Run | None:
         """Return run(x, out=None, *operands) for plain tensors; None for a refused fused call."""
-        route, _, serves = self.choose(call, shape, dtype, device)
+        route, reason, serves = self.choose(call, shape, dtype, device)
+        neuron.advise(reason)
         if not serves:
             return None
         return self.as_call(route.bind(call, shape, dtype), route, call, shape, dtype, device)
@@ -124,8 +125,11 @@ class Communicator:
             agreement.shm.engine.abandon()
 
     def fallback(self, device: str) -> DistRoute:
-        find = functools.partial(self.process_group, device)
-        return DistRoute(find, self.members.rank, self.members.size, device)
+        ranks, place = self.members.ranks, (self.members.rank, self.members.size, device)
+        if device == "neuron" and dist.get_world_size() % len(ranks):
+            return HostRoute(self.gloo, *place)
+        exchanges = device != "neuron" or neuron.is_mesh(ranks)
+        return DistRoute(functools.partial(self.process_group, device), *place, exchanges)
 
     def process_group(self, device: str) -> ProcessGroup:
         """Where the `dist` route goes. That is never the "shm" backend, which would come back."""

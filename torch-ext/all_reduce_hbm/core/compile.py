@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._torch import FakeTensor, constant_when_compiled, is_tracing
-from ..routes import neuron
+from ..routes import neuron, neuron_setup
 from ..routes.base import Call, LocalRoute, Partition, Shape, result_shape
+from ..routes.dist import HostRoute
 from ..routes.functional import FunctionalRoute
 from .group import Members, constant
 from .registry import communicator_of
@@ -86,19 +87,25 @@ def _trace_on_neuron(x: Tensor, members: Members, call: Call) -> Tensor:
     shape = tuple([operator.index(length) for length in x.shape])
     if members.size == 1:
         return LocalRoute().bind(call, shape, x.dtype)(x, None)
-    lnc, partition, group = _plan(constant(tuple(members)), constant(tuple(call)), shape, x.dtype)
+    name, lnc, groups = _plan(constant(tuple(members)), constant(tuple(call)), shape, x.dtype)
     if lnc:
-        return neuron.bind_kernel(call, shape, lnc, constant(partition))(x.detach(), None)
-    return FunctionalRoute(group, members.rank, members.size).bind(call, shape, x.dtype)(x, None)
+        return neuron.bind_kernel(name, call, shape, lnc, constant(groups))(x.detach(), None)
+    return FunctionalRoute(name, members.ranks, members.rank).bind(call, shape, x.dtype)(x, None)
 
 
 @constant_when_compiled
 def _plan(
     members: tuple[Any, ...], fields: tuple[Any, ...], shape: Shape, dtype: torch.dtype
-) -> tuple[int, Partition, str]:
-    """The LNC and partition for the kernel, or else a process group's name."""
+) -> tuple[str, int, Partition]:
+    """A kernel's name, LNC and partition, or else a process group's name."""
     communicator, call = communicator_of(Members(*members)), Call(*fields)
-    route = communicator.choose(call, shape, dtype, "neuron").route
-    if isinstance(route, neuron.NeuronRoute) and neuron.traceable():
-        return route.lnc, route.partition(call), ""
-    return 0, (), communicator.process_group("neuron").group_name
+    route, reason, _ = communicator.choose(call, shape, dtype, "neuron")
+    if isinstance(route, neuron.NeuronRoute) and neuron_setup.traceable():
+        return route.kernel(call, shape, dtype), route.lnc, route.partition(call)
+    if isinstance(route, HostRoute):
+        raise RuntimeError(
+            f"Neuron cannot compile a collective among {route.size} ranks, which do not divide the "
+            "world; choose another group, or put the call under torch.compiler.disable"
+        )
+    neuron.advise(reason)
+    return communicator.process_group("neuron").group_name, 0, ()

@@ -14,6 +14,7 @@ class Settings(NamedTuple):
     timeout: float | None
     isa: str | None
     nki_max_bytes: float
+    nki_matmul: bool
     check: bool
 
     @property
@@ -27,6 +28,7 @@ def read_settings() -> Settings:
         timeout=_positive("TIMEOUT", "seconds"),
         isa=_choice("ISA", ISAS),
         nki_max_bytes=_positive("NKI_MAX_BYTES", "bytes") or 128 << 20,
+        nki_matmul=_choice("NKI_MATMUL", ("0", "1")) == "1",
         check=_choice("CHECK", ("0", "1")) == "1",
     )
 

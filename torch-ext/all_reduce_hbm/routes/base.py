@@ -41,7 +41,7 @@ class Call(NamedTuple):
 
 class Route:
     name: str  # One of ROUTES.
-    reason: str  # What `explain` says when no earlier route has refused.
+    reason: str
     # Whether the ranks go through a call step by step. Such a route compares their calls itself,
     # and an error in it leaves the peers half way.
     lockstep = False
@@ -49,6 +49,10 @@ class Route:
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
         """Why this route does not serve the call, or None. All ranks must answer alike."""
         raise NotImplementedError
+
+    def describe(self, call: Call, shape: Shape, dtype: torch.dtype) -> str:
+        """What `explain` says when no earlier route has refused."""
+        return self.reason
 
     def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
         """Do every look-up for a call that is not refused, and return `run(x, out, *operands)`.

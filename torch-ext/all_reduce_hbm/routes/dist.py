@@ -7,6 +7,7 @@ only ever see a flat, non-empty tensor, of a dtype that they all have.
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -34,12 +35,15 @@ def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> Pro
     return group
 
 
+@dataclass
 class DistRoute(OverlappingRoute):
     name, reason = "dist", "torch.distributed serves every call"
 
-    def __init__(self, find: Callable[[], Any], rank: int, size: int, device: str = "cpu") -> None:
-        """`find` gives the process group. Holding that would keep a destroyed one open."""
-        self.find, self.rank, self.size, self.device = find, rank, size, device
+    find: Callable[[], Any]  # The process group. Holding that would keep a destroyed one open.
+    rank: int
+    size: int
+    device: str = "cpu"
+    has_all_to_all: bool = True
 
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
         if self.device == "neuron" and call.collective in FUSED:
@@ -60,13 +64,14 @@ class DistRoute(OverlappingRoute):
             return lambda x, out: x.new_empty(result_shape(call, shape, size))
         if collective == "all_reduce" and call.op == "sum" and dtype in FLOATS:
             return self.sum_into
+        all_to_all = self.all_to_all if self.has_all_to_all else self.gather_own_share
         runs = {
             "all_reduce": lambda x: _reduced(x.view(1, -1), call.op, size, self.all_reduce),
             "reduce_scatter": lambda x: _reduced(
                 x.view(size, -1), call.op, size, self.reduce_scatter
             ),
             "all_gather": lambda x: self.all_gather(_movable(x)).view(dtype),
-            "all_to_all": lambda x: self.all_to_all(_movable(x)).view(dtype),
+            "all_to_all": lambda x: all_to_all(_movable(x)).view(dtype),
             "broadcast": lambda x: self.broadcast(_movable(x), call.root).view(dtype),
         }
         return stacked(call, shape, size, runs[collective])
@@ -93,6 +98,9 @@ class DistRoute(OverlappingRoute):
         y = torch.empty_like(x)
         self._call(_torch.ALL_TO_ALL, dist.AllToAllOptions, y, x, [], [])
         return y
+
+    def gather_own_share(self, x: Tensor) -> Tensor:
+        return self.all_gather(x).view(self.size, self.size, -1)[:, self.rank].flatten()
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         y = x.clone() if self.rank == root else torch.empty_like(x)
@@ -156,6 +164,18 @@ class DistRoute(OverlappingRoute):
             setattr(options, name, value)
         work = getattr(self.find(), method)(*arguments, options)
         return work if work is None or options.asyncOp else work.wait()
+
+
+class HostRoute(DistRoute):
+    """For a group that the device's backend cannot serve: through the CPU, where `find` is."""
+
+    def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
+        warn_once(
+            f"the Neuron backend takes no group of {self.size} ranks in this world, so its calls "
+            "go through the host's memory, which is slow; use a size that divides the world's"
+        )
+        run = super().bind(call, shape, dtype)
+        return lambda x, out: run(x.cpu(), None).to(x.device)
 
 
 def _bytes(x: Tensor) -> Tensor:

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from .._torch import functional_collectives as ops
 from .dist import DistRoute
+from .neuron import is_mesh
 
 
 class FunctionalRoute(DistRoute):
-    def __init__(self, group_name: str, rank: int, size: int) -> None:
-        self.group_name, self.rank, self.size = group_name, rank, size
+    def __init__(self, group_name: str, ranks: tuple[int, ...], rank: int) -> None:
+        self.group_name, self.rank, self.size = group_name, rank, len(ranks)
+        self.has_all_to_all = is_mesh(ranks)
 
     def sum_into(self, x: Tensor, out: Tensor | None, op: str = "sum") -> Tensor:
         return ops.wait_tensor(ops.all_reduce(x, op, self.group_name))

@@ -1,67 +1,111 @@
-"""The Trainium route: nkilib's HBM kernels, called through `wrap_nki`.
+"""The Trainium route: nkilib's collective kernels, called through `wrap_nki`.
 
-docs/trainium.md gives the reason for each guard.
+docs/trainium.md gives the reason for each guard. neuron_setup.py checks the installation.
 """
 
 import contextlib
-import importlib
 import math
-import os
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from ..errors import by_rank, warn_of_fallback
-from .base import Call, Off, Partition, Route, Run, Shape, result_shape, stacked
+from ..errors import warn_once
+from .base import Call, Partition, Route, Run, Shape, result_shape, stacked
 
-TILE_ROWS = 128
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-KERNELS = "nkilib.experimental.collectives.collectives"
+TILE_ROWS = 128  # Our own guard, which keeps to the shapes that nkilib tests.
+SB2SB_ROW_BYTES = 32 << 10  # These two are the largest that nkilib tests.
+MATMUL_BYTES = 8 << 20
+RETILE = "retile=True would reshape it to fit"
 
-wrapped: dict[str, Any] = {}  # By collective.
+wrapped: dict[str, Any] = {}  # By the kernel's name.
 
 
-def wrap_kernels() -> None:
+def wrap_kernels(platform: str) -> None:
     """Wrapping starts the runtime, so it waits for the first Neuron tensor."""
     from nkilib.experimental.collectives.collectives import all_reduce_hbm_kernel
     from torch_neuronx import wrap_nki
 
-    wrapped["all_reduce"] = wrap_nki(all_reduce_hbm_kernel)
-    for sibling in ("all_gather", "reduce_scatter", "all_to_all"):
-        if kernel := getattr(sys.modules[KERNELS], f"{sibling}_hbm_kernel", None):
-            wrapped[sibling] = wrap_nki(kernel)
+    wrapped["all_reduce_hbm_kernel"] = wrap_nki(all_reduce_hbm_kernel)
+    for name in ("all_gather_hbm_kernel", "reduce_scatter_hbm_kernel", "all_to_all_hbm_kernel"):
+        if kernel := getattr(
+            sys.modules["nkilib.experimental.collectives.collectives"], name, None
+        ):
+            wrapped[name] = wrap_nki(kernel)
+    if not platform.startswith("trn2"):
+        return
+    with contextlib.suppress(ImportError):
+        from nkilib.experimental.collectives import sb2sb_allgather
+
+        wrapped["allgather_sb2sb"] = wrap_nki(sb2sb_allgather.allgather_sb2sb)
+        wrapped["allgather_sb2sb_tiled"] = wrap_nki(sb2sb_allgather.allgather_sb2sb_tiled)
+    with contextlib.suppress(ImportError):
+        from nkilib.experimental.collectives.fgcc import allgather_compute_matmul
+
+        wrapped["allgather_compute_matmul"] = wrap_nki(allgather_compute_matmul)
 
 
-def bind_kernel(call: Call, shape: Shape, lnc: int, partition: Partition) -> Run:
+def bind_kernel(name: str, call: Call, shape: Shape, lnc: int, partition: Partition) -> Run:
     from nki.collectives import ReplicaGroup
 
+    def first_launch(*arguments: Any) -> Tensor:
+        nonlocal kernel
+        y = _launch_and_wait(name, lnc, arguments)
+        kernel = wrapped[name][lnc]
+        return y
+
     # The LNC must index the wrapper: on the kernel itself, many versions ignore it.
-    kernel = wrapped[call.collective][lnc]
+    kernel = wrapped[name][lnc] if torch.compiler.is_compiling() else first_launch
     groups, size = ReplicaGroup([list(group) for group in partition]), len(partition[0])
-    if call.collective == "all_reduce":
+    result = result_shape(call, shape, size)
+    if name == "all_reduce_hbm_kernel":
         tiled = _tiled(shape, call.retile)
         if tiled == shape:
             return lambda x, out: kernel(x, groups)
         return lambda x, out: kernel(x.view(*tiled), groups).view_as(x).detach()
-    num_ranks = () if call.collective == "all_to_all" else (size,)
+    if name in ("allgather_sb2sb", "allgather_sb2sb_tiled"):
+        return lambda x, out: kernel(x.flatten(0, -2), groups, size).view(result).detach()
+    if name == "allgather_compute_matmul":  # It makes its own groups, of ranks in a row.
+        count, product = len(partition), (*result[:-1], -1)
+        return lambda a, out, b: [
+            kernel(a.flatten(0, -2), b.contiguous(), size, count).view(product).detach()
+        ]
+    num_ranks = () if name == "all_to_all_hbm_kernel" else (size,)
     return stacked(call, shape, size, lambda x: kernel(x.flatten(0, -2), groups, *num_ranks))
 
 
+@dataclass
 class NeuronRoute(Route):
     name = "nki"
 
-    def __init__(self, size: int, world_size: int, agreed: dict[str, Any]) -> None:
-        self.size, self.world_size, self.max_bytes = size, world_size, agreed["max_bytes"]
-        self.lnc, self.kernels = agreed["lnc"], agreed["kernels"]
-        self.registered = tuple(map(tuple, agreed["partition"]))
-        self.reason = f"Neuron tensors that fit nkilib's kernel, at LNC {self.lnc}"
+    size: int
+    world_size: int
+    lnc: int
+    kernels: set[str]  # Those that every rank has.
+    registered: Partition  # The group and its siblings, if torch-neuronx knows them.
+    max_bytes: float
+    fuses: bool = False
 
     def partition(self, call: Call) -> Partition:
         return call.partition or self.registered
 
+    def kernel(self, call: Call, shape: Shape, dtype: torch.dtype) -> str:
+        if call.collective == "all_gather_matmul":
+            return "allgather_compute_matmul"
+        if _gathers_columns(call, shape) and not self._refuse_sb2sb(call, shape, dtype):
+            return "allgather_sb2sb" if _rows(shape) <= TILE_ROWS else "allgather_sb2sb_tiled"
+        return f"{call.collective}_hbm_kernel"
+
     def bind(self, call: Call, shape: Shape, dtype: torch.dtype) -> Run:
-        return bind_kernel(call, shape, self.lnc, self.partition(call))
+        name = self.kernel(call, shape, dtype)
+        return bind_kernel(name, call, shape, self.lnc, self.partition(call))
+
+    def describe(self, call: Call, shape: Shape, dtype: torch.dtype) -> str:
+        serving = f"nkilib's {self.kernel(call, shape, dtype)}, at LNC {self.lnc}"
+        return serving + self._why_not_sb2sb(call, shape, dtype)
 
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
         if call.lnc not in (None, self.lnc):
@@ -69,25 +113,33 @@ class NeuronRoute(Route):
                 f"lnc={call.lnc}, but the Neuron runtime has LNC {self.lnc}; leave lnc out, or "
                 f"start the job with NEURON_LOGICAL_NC_CONFIG={call.lnc}"
             )
-        if call.collective not in self.kernels:
-            return f"the installed nkilib has no {call.collective} kernel"
-        return self._refuse_group(call) or self._refuse_tensor(call, shape, dtype)
+        name = self.kernel(call, shape, dtype)
+        if name not in self.kernels:
+            return f"the installed nkilib has no {call.collective} kernel for this platform"
+        if reason := self._refuse_group(call) or self._refuse_payload(call, shape, dtype):
+            return reason
+        if name == "allgather_compute_matmul":
+            return self._refuse_matmul(call, shape, dtype)
+        reason = self._refuse_rows(call, shape) if name.endswith("_hbm_kernel") else None
+        return reason and reason + self._why_not_sb2sb(call, shape, dtype)
 
     def _refuse_group(self, call: Call) -> str | None:
-        partition, size = self.partition(call), self.size
+        partition = self.partition(call)
+        if self.world_size % self.size:
+            return f"the group's {self.size} ranks do not divide the world's {self.world_size}"
         if sorted(rank for group in partition for rank in group) != list(range(self.world_size)):
             return "no partition of the world is known for this group; pass one: [[0, 1], [2, 3]]"
-        if any(len(group) != size for group in partition):
+        if any(len(group) != self.size for group in partition):
             return "the groups of the partition differ in size"
-        in_a_row = all(group == tuple(range(group[0], group[0] + size)) for group in partition)
-        whole_chips = (size in (4, 8, 16) or size % 32 == 0) and size * self.lnc % 8 == 0
-        if call.collective == "all_to_all" and not (in_a_row and whole_chips):
-            return "all_to_all needs aligned groups of whole chips: 4, 8, 16 or 32n ranks in a row"
-        return None
+        return self._refuse_part_chips(call) if call.collective == "all_to_all" else None
 
-    def _refuse_tensor(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
-        result = result_shape(call, shape, self.size)
-        elements = max(math.prod(shape), math.prod(result))
+    def _refuse_part_chips(self, call: Call) -> str | None:
+        if all(map(is_mesh, self.partition(call))) and self.size * self.lnc % 8 == 0:
+            return None
+        return "the kernel needs aligned groups of whole chips: 4, 8, 16 or 32n ranks in a row"
+
+    def _refuse_payload(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        elements = max(math.prod(shape), math.prod(result_shape(call, shape, self.size)))
         if dtype not in DTYPES:
             return f"the kernels take bfloat16, float16 and float32, not {dtype}"
         if call.op != "sum":
@@ -99,103 +151,95 @@ class NeuronRoute(Route):
                 f"{elements * dtype.itemsize} bytes is too large for the kernel to be faster; the "
                 f"limit is ALL_REDUCE_HBM_NKI_MAX_BYTES ({self.max_bytes:.0f}), and 2^31 elements"
             )
-        share = result if call.collective == "reduce_scatter" else shape
-        if call.collective == "all_to_all":
-            share = (shape[0] // self.size, *shape[1:])
-        if not _tiled(share, call.retile):
-            reason = f"the row count, {math.prod(share[:-1])}, is not a multiple of {TILE_ROWS}"
-            retiles = call.collective == "all_reduce" and _tiled(share, True)
-            return reason + ("; retile=True would reshape it to fit" if retiles else "")
         return None
+
+    def _refuse_rows(self, call: Call, shape: Shape) -> str | None:
+        if call.collective in ("reduce_scatter", "all_to_all"):  # Each rank's share counts.
+            shape = result_shape(Call("reduce_scatter", dim=call.dim), shape, self.size)
+        if _tiled(shape, call.retile and call.collective == "all_reduce"):
+            return None
+        reason = f"the row count, {_rows(shape)}, is not a multiple of {TILE_ROWS}"
+        retiles = call.collective == "all_reduce" and _tiled(shape, True)
+        return f"{reason}, which is this package's guard" + (f"; {RETILE}" if retiles else "")
+
+    def _refuse_sb2sb(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        if "allgather_sb2sb" not in self.kernels:
+            return "it needs trn2, and an nkilib that has it"
+        if _rows(shape) > TILE_ROWS and _rows(shape) % (TILE_ROWS * self.lnc):
+            return f"it takes up to {TILE_ROWS} rows, or a multiple of {TILE_ROWS * self.lnc}"
+        if shape[-1] * self.size * dtype.itemsize > SB2SB_ROW_BYTES:
+            return f"a gathered row may have {SB2SB_ROW_BYTES} bytes at most"
+        return self._refuse_part_chips(call)
+
+    def _why_not_sb2sb(self, call: Call, shape: Shape, dtype: torch.dtype) -> str:
+        reason = _gathers_columns(call, shape) and self._refuse_sb2sb(call, shape, dtype)
+        return f" (not allgather_sb2sb: {reason})" if reason else ""
+
+    def _refuse_matmul(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
+        return_a, *widths = call.operands
+        if not self.fuses:
+            return "allgather_compute_matmul is opt-in; set ALL_REDUCE_HBM_NKI_MATMUL=1"
+        if return_a or len(widths) != 1:
+            return "the fused kernel gives one product only; pass one b, and return_a=False"
+        if call.dim == len(shape) - 1 or math.prod(shape[: call.dim]) != 1:
+            return "the fused kernel gathers the leading dimension only"
+        if dtype != torch.bfloat16 or self.lnc != 2 or self.size > 16:
+            return "the fused kernel needs bfloat16, LNC 2 and at most 16 ranks"
+        m, k, n = _rows(shape), shape[-1], widths[0]
+        if not n or m % 512 or k % 128 or n % 512:
+            return f"[{m}, {k}] @ [{k}, {n}] is not whole tiles of [512, 128] @ [128, 512]"
+        if max(m * k, k * n, m * n) * dtype.itemsize > MATMUL_BYTES:
+            return f"[{m}, {k}] @ [{k}, {n}] has a matrix of more than {MATMUL_BYTES} bytes"
+        return self._refuse_part_chips(call)
+
+
+def is_mesh(ranks: tuple[int, ...]) -> bool:
+    """Whether these ranks can use the mesh algorithm, as every all-to-all on Trainium must."""
+    size, first = len(ranks), ranks[0]
+    in_a_row = first % size == 0 and ranks == tuple(range(first, first + size))
+    return in_a_row and (size in (4, 8, 16) or size % 32 == 0)
+
+
+def advise(reason: str) -> None:
+    """Given why a call missed the kernel, speak up once if that is cheap to mend."""
+    if RETILE in reason:
+        warn_once(
+            f"an all_reduce whose rows are not a multiple of {TILE_ROWS}, as in a decode step, "
+            "goes through torch.distributed: about 900 us against the kernel's 145 us, by a third "
+            "party's timings. Pass retile=True to use the kernel, at one compile for each size."
+        )
+
+
+def _launch_and_wait(name: str, lnc: int, arguments: tuple[Any, ...]) -> Tensor:
+    """A new shape compiles in the background, and a failure would surface in some later call."""
+    device = torch.get_device_module("neuron")
+    device.synchronize()  # An earlier operation's failure is not this kernel's.
+    try:
+        y = wrapped[name][lnc](*arguments)
+        device.synchronize()
+    except Exception as error:
+        shapes = " and ".join(str(list(x.shape)) for x in arguments if isinstance(x, Tensor))
+        off = "NKI_MATMUL=0" if name == "allgather_compute_matmul" else "ROUTE=dist"
+        raise RuntimeError(
+            f"on rank {torch.distributed.get_rank()}, nkilib's {name} failed to compile or run for "
+            f"shape {shapes}, {arguments[0].dtype}, at LNC {lnc}. Set ALL_REDUCE_HBM_{off} to do "
+            "without it; `all-reduce-hbm doctor --neuron` shows whether the installation is at "
+            f"fault. Neuron said: {error}"
+        ) from error
+    return y
+
+
+def _rows(shape: Shape) -> int:
+    return math.prod(shape[:-1])
+
+
+def _gathers_columns(call: Call, shape: Shape) -> bool:
+    return call.collective == "all_gather" and 0 < call.dim == len(shape) - 1
 
 
 def _tiled(shape: Shape, retile: bool) -> Shape:
     """The 2-D shape in which a tensor passes the 128-row guard, or ()."""
-    rows, elements = math.prod(shape[:-1]), math.prod(shape)
-    if rows % TILE_ROWS == 0:
-        return rows, shape[-1]
+    if _rows(shape) % TILE_ROWS == 0:
+        return _rows(shape), shape[-1]
+    elements = math.prod(shape)
     return (TILE_ROWS, elements // TILE_ROWS) if retile and elements % TILE_ROWS == 0 else ()
-
-
-# On a group's first Neuron call, each rank writes a card, and all agree on what the cards say.
-
-PACKAGES = {  # What to install: the module to import, and the name we need from it.
-    "torch-neuronx": ("torch_neuronx", "wrap_nki"),
-    "nki": ("nki.collectives", "ReplicaGroup"),
-    "nki-library": (KERNELS, "all_reduce_hbm_kernel"),
-}
-CURE = (
-    "Install torch-neuronx, nki and nki-library (Neuron 2.31 or later) from AWS's Neuron package "
-    "index or use its PyTorch Native container; elsewhere those names are placeholders. Until "
-    "then, ALL_REDUCE_HBM_ROUTE=dist runs without them."
-)
-
-
-def card(group_name: str | None) -> dict[str, Any]:
-    if problems := [text for text in map(package_problem, PACKAGES) if text]:
-        return {"problem": ", and ".join(problems)}
-    try:
-        if not wrapped:
-            wrap_kernels()
-        return {"lnc": runtime_lnc(), "kernels": [*wrapped], "partition": _registered(group_name)}
-    except Exception as error:  # The peers must hear of it too.
-        return {"problem": f"the Neuron runtime does not answer ({error!r})"}
-
-
-def agree(ranks: tuple[int, ...], world_size: int, cards: list[Any], max_bytes: float) -> Route:
-    if problems := by_rank(ranks, [card.get("problem") for card in cards]):
-        raise ImportError(f"the nki route cannot run: {problems}. {CURE}")
-    if any(card["machine"] != cards[0]["machine"] for card in cards):
-        return Off("the group spans hosts, where the kernels are untried")
-    if len(set(lncs := [card["lnc"] for card in cards])) > 1:
-        return Off(f"the ranks differ in their LNC ({by_rank(ranks, lncs)})", warn_of_fallback)
-    partition = cards[0]["partition"]
-    known = list(ranks) in partition and all(card["partition"] == partition for card in cards)
-    kernels = set.intersection(*(set(card["kernels"]) for card in cards))
-    agreed = {"lnc": lncs[0], "kernels": kernels, "partition": partition if known else ()}
-    return NeuronRoute(len(ranks), world_size, {**agreed, "max_bytes": max_bytes})
-
-
-def package_problem(package: str) -> str | None:
-    module, name = PACKAGES[package]
-    try:
-        getattr(_imported(module), name)
-    except (ImportError, AttributeError) as error:
-        kind = "a placeholder" if "WRONG PACKAGE" in str(error) else "missing or too old"
-        return f"{package} is {kind} ({error})"
-    return None
-
-
-def runtime_lnc() -> int:
-    """The number of physical NeuronCores in a logical one."""
-    from torch_neuronx.utils import get_logical_neuron_cores
-
-    value = os.environ.get("NEURON_LOGICAL_NC_CONFIG") or get_logical_neuron_cores()
-    if str(value).strip() not in ("1", "2"):
-        raise ValueError(f"NEURON_LOGICAL_NC_CONFIG must be 1 or 2, but the runtime has {value!r}")
-    return int(value)
-
-
-def traceable() -> bool:
-    """Whether Dynamo can trace a kernel call that has a ReplicaGroup argument."""
-    return hasattr(sys.modules.get("torch_neuronx.nki_hop"), "register_nki_constant_args")
-
-
-def _registered(group_name: str | None) -> list[list[int]]:
-    """A process group and its siblings, as far as torch-neuronx has recorded them."""
-    with contextlib.suppress(ImportError, RuntimeError):
-        from torch_neuronx.distributed.mesh_registry import get_all_replica_groups
-
-        groups = get_all_replica_groups(group_name) if group_name else ()
-        return sorted([int(rank) for rank in group] for group in groups)
-    return []
-
-
-def _imported(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        with contextlib.suppress(ImportError):  # nkilib's name in a git checkout.
-            sys.modules[module] = importlib.import_module(f"nkilib_src.{module}")
-            return sys.modules[module]
-        raise
