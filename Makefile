@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 INSTALLED := $(VENV)/.installed
 BUILT := $(VENV)/.built
+# Intel MPI has a folder of its own, because its mpirun would overwrite Open MPI's.
+INTEL := $(abspath $(VENV))/intel
 CALLS ?= 1000000
 SEED ?= 0
 RANKS ?= 4
@@ -55,7 +57,9 @@ soak: $(BUILT)
 
 bench: $(BUILT)
 	$(BIN)/pip install --quiet --no-build-isolation -e ".[bench]"
-	$(BIN)/all-reduce-hbm bench $(ARGS)
+	[ "$$(uname -m)" != x86_64 ] || [ -d $(INTEL) ] || \
+		$(BIN)/pip install --quiet --no-deps --prefix $(INTEL) impi-rt
+	I_MPI_ROOT=$(INTEL) $(BIN)/all-reduce-hbm bench $(ARGS)
 
 hub: $(BUILT)
 	$(BIN)/python scripts/build_hub.py $(if $(REPO),--repo "$(REPO)")

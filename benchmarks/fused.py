@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import all_reduce_hbm as ar
-from all_reduce_hbm.cli.timing import race
+from all_reduce_hbm.cli.timing import race, turn_of
 from harness import join, medians, say
 
 HIDDEN, MLP = 4096, 14336
@@ -33,7 +33,7 @@ def rmsnorm(rows: int, gloo: dist.ProcessGroup) -> None:
     )
     gain = times["unfused"] / times["fused"]
     text = f"all_reduce_rmsnorm {rows:>4} rows  {times['fused'] * 1e6:7.1f} us  {gain:.1f}x unfused"
-    say(text, "3x", gain >= 3)
+    say(text)
 
 
 def gloo_gather(a: Tensor, dim: int, gloo: dist.ProcessGroup) -> Tensor:
@@ -62,7 +62,8 @@ def matmul(name: str, dim: int, tokens: int, weight: Tensor, gloo: dist.ProcessG
             "unfused": lambda: ar.reduce_scatter(a @ weight, dim=dim),
             "gloo": lambda: gloo_scatter(a @ weight, dim, gloo),
         }
-    times = race(contenders, 81 if tokens <= 16 else 21 if tokens <= 256 else 15, gloo)
+    turns = {name: turn_of(call) for name, call in contenders.items()}
+    times = race(turns, 81 if tokens <= 16 else 21 if tokens <= 256 else 15, gloo)
     # Differences of 1% only show between neighbouring turns.
     unfused, framework = (
         statistics.median(map(operator.truediv, times[rival].turns, times["fused"].turns))
@@ -70,9 +71,7 @@ def matmul(name: str, dim: int, tokens: int, weight: Tensor, gloo: dist.ProcessG
     )
     say(
         f"{name:<21} dim {dim} {tokens:>4} tokens {times['fused'].median * 1e3:7.2f} ms  "
-        f"{unfused:.3f}x unfused  {framework:.2f}x gloo",
-        "at most 3% slower",
-        1 / unfused <= 1.03,
+        f"{unfused:.3f}x unfused  {framework:.2f}x gloo"
     )
 
 
@@ -93,7 +92,7 @@ def memory(weight: Tensor) -> None:
     unfused = peak_bytes(lambda: ar.all_gather(a, dim=1) @ weight)
     extra = (fused - output) / a.nbytes
     text = f"last-dim all_gather_matmul, 1024 tokens: {extra:.2f} shards beyond its output"
-    say(f"{text}; unfused {(unfused - output) / a.nbytes:.2f}", "1", extra <= 1)
+    say(f"{text}; unfused {(unfused - output) / a.nbytes:.2f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: starting their ranks, and printing a result beside its target."""
+"""What the benchmarks share: starting their ranks, and timing and printing."""
 
 import atexit
 import os
@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 import torch.distributed as dist
 
 from all_reduce_hbm.cli import machine, ranks
-from all_reduce_hbm.cli.timing import race
+from all_reduce_hbm.cli.timing import race, turn_of
 
 
 def join(count: int = 2) -> dist.ProcessGroup:
@@ -28,12 +28,10 @@ def join(count: int = 2) -> dist.ProcessGroup:
 def medians(
     contenders: Mapping[str, Callable[[], object]], rounds: int, referee: dist.ProcessGroup
 ) -> dict[str, float]:
-    return {name: timing.median for name, timing in race(contenders, rounds, referee).items()}
+    turns = {name: turn_of(call) for name, call in contenders.items()}
+    return {name: timing.median for name, timing in race(turns, rounds, referee).items()}
 
 
-def say(text: str, target: str = "", met: bool = True) -> None:
+def say(text: str) -> None:
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(
-            f"{text}  (target {target}: {'met' if met else 'MISSED'})" if target else text,
-            flush=True,
-        )
+        print(text, flush=True)

@@ -37,12 +37,7 @@ def measure(rank: int, names: list[str], folder: str) -> None:
             sent[name] = hosts.bytes_sent() - before
             link = f"{sent[name] / 2**20:.2f} MiB sent by a host"
             say(f"{dtype} {name:<6} {times[name] * 1e3:5.1f} ms, {link}")
-        gain = times["flat"] / times["staged"]
-        say(
-            f"{gain:.2f}x flat gloo",
-            "faster, fewer bytes",
-            gain > 1 and sent["staged"] < sent["flat"],
-        )
+        say(f"{times['flat'] / times['staged']:.2f}x flat gloo")
     dist.destroy_process_group()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ..routes.base import COLLECTIVES
 
-CONTENDERS = ("ours", "backend", "framework", "deepspeed", "openmpi", "copy")
+CONTENDERS = ("ours", "backend", "framework", "deepspeed", "intelmpi", "openmpi", "copy")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,6 +37,11 @@ def _parser() -> argparse.ArgumentParser:
         "--contenders", nargs="+", choices=CONTENDERS, help="(all that are installed)"
     )
     bench.add_argument("--rounds", type=_count, default=21, help="turns for each contender (21)")
+    bench.add_argument(
+        "--traffic",
+        action="store_true",
+        help="also time writing each input and reading each result",
+    )
     bench.add_argument("--plot", metavar="FILE", help="save a chart, as PNG or SVG")
     doctor.add_argument(
         "--deadline", type=_count, help="for the self-test, in seconds (60; on Trainium, 1800)"

@@ -14,10 +14,11 @@ import torch.distributed as dist
 
 from ..collectives import explain
 from ..launch import default_backend, launcher
-from . import CONTENDERS, cases, contenders, machine, ranks, report
+from . import CONTENDERS, contenders, machine, mpi, ranks, report
 from .timing import race
 
 CPU_SIZES = [size << 10 for size in (8, 64, 256, 1024, 4096, 16384, 65536)]
+MPIS = ("intelmpi", "openmpi")
 DEVICE_SIZES = [*CPU_SIZES, 128 << 20, 256 << 20]
 
 
@@ -25,11 +26,8 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     if problem := _problem(options):
         print(f"bench: {problem}", file=sys.stderr)
         return 2
-    backend = default_backend()
     if launcher() is None:
-        with_mpi = backend == "shm" and "openmpi" in (options.contenders or CONTENDERS)
-        count = options.ranks or (4 if backend == "neuron" else 2)
-        return ranks.start(count, arguments, ranks.find_mpirun() if with_mpi else None)
+        return ranks.start(options.ranks or (4 if default_backend() == "neuron" else 2), arguments)
 
     # The point is to find where the framework catches up, so the kernel keeps large payloads.
     os.environ.setdefault("ALL_REDUCE_HBM_NKI_MAX_BYTES", str(1 << 40))
@@ -37,7 +35,7 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     ranks.pin()
     device = ranks.join()
     referee = dist.new_group(backend="gloo")
-    field = _field(options.contenders, device, referee)
+    field = _field(options, device, referee)
     sizes = options.sizes or (CPU_SIZES if device.type == "cpu" else DEVICE_SIZES)
     plan = [(collective, size) for collective in options.collective for size in sizes]
     rows = [
@@ -50,6 +48,7 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         "ranks": dist.get_world_size(),
         "device": device.type,
         "dtype": options.dtype,
+        "traffic": options.traffic,
         "rows": rows,
     }
     if dist.get_rank() == 0:
@@ -67,11 +66,12 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
 def _problem(options: argparse.Namespace) -> str | None:
     wanted = options.contenders or ()
     needs = {"matplotlib": options.plot, "deepspeed": "deepspeed" in wanted}
-    for package, needed in {**needs, "mpi4py": "openmpi" in wanted}.items():
+    for package, needed in needs.items():
         if needed and not importlib.util.find_spec(package):
             return f"{package} is not installed; it comes with the bench extra"
-    if "openmpi" in wanted and not (ranks.under_mpi() if launcher() else ranks.find_mpirun()):
-        return "openmpi needs mpirun; install the bench extra, and let bench start its own ranks"
+    for name in MPIS:
+        if name in wanted and not mpi.launch_words(name):
+            return f"{name} needs mpi4py and that MPI; `make bench` installs them"
     if options.plot and not Path(options.plot).parent.is_dir():
         return f"cannot write {options.plot}: its folder does not exist"
     if options.plot and Path(options.plot).suffix not in (".png", ".svg"):
@@ -80,9 +80,9 @@ def _problem(options: argparse.Namespace) -> str | None:
 
 
 def _field(
-    wanted: Sequence[str] | None, device: torch.device, referee: dist.ProcessGroup
-) -> dict[str, contenders.Contender]:
-    on_cpu, size = device.type == "cpu", dist.get_world_size()
+    options: argparse.Namespace, device: torch.device, referee: dist.ProcessGroup
+) -> dict[str, Any]:
+    on_cpu, rank, size = device.type == "cpu", dist.get_rank(), dist.get_world_size()
     one_host = on_cpu and size > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     makers = {
         "ours": lambda: contenders.ours,
@@ -91,44 +91,35 @@ def _field(
         "deepspeed": one_host
         and importlib.util.find_spec("deepspeed")
         and (lambda: contenders.deepspeed(referee)),
-        "openmpi": on_cpu and ranks.under_mpi() and contenders.open_mpi,
         "copy": on_cpu and (lambda: contenders.local_copy),
     }
-    return {
-        name: make()
-        for name, make in makers.items()
-        if callable(make) and name in (wanted or makers)
-    }
+    field: dict[str, Any] = {}
+    for name in options.contenders or CONTENDERS:
+        if callable(make := makers.get(name)):
+            field[name] = contenders.Entrant(make(), rank, size, options.dtype, device)
+        elif name in MPIS and one_host and (words := mpi.launch_words(name)):
+            field[name] = mpi.Deputy(words, referee)
+    return field
 
 
 def _measure(
     collective: str,
     size: int,
-    field: dict[str, contenders.Contender],
+    field: dict[str, Any],
     options: argparse.Namespace,
     device: torch.device,
     referee: dist.ProcessGroup,
 ) -> list[dict[str, Any]]:
     """`size` is as nccl-tests counts it: the larger of a rank's input and output."""
-    rank, count = dist.get_rank(), dist.get_world_size()
-    rows = (1 if device.type == "cpu" else 128) * (
-        1 if collective in ("all_reduce", "broadcast") else count
-    )
+    count, whole = dist.get_world_size(), collective in ("all_reduce", "broadcast")
+    rows = (1 if device.type == "cpu" else 128) * (1 if whole else count)
     size = max(1, size // (4 * rows)) * 4 * rows
-    runs, wrong, route = {}, {}, ""
-    for name, contender in field.items():
-        dtype = torch.float32 if name == "openmpi" else getattr(torch, options.dtype)
-        shape = rows // (count if collective == "all_gather" else 1), size // rows // dtype.itemsize
-        expected = cases.answer(collective, rank, count, shape, dtype)
-        x = cases.sample(rank, shape, dtype).to(device)
-        if name == "ours":
-            route = explain(x, collective=collective).route
-        for form, call in zip(contenders.FORMS, contender(collective, x), strict=True):
-            if call is not None:
-                runs[name, form] = call
-                errors = torch.tensor([0 if name == "copy" else (call().cpu() != expected).sum()])
-                dist.all_reduce(errors, group=referee)
-                wrong[name, form] = int(errors)
+    turns, wrong = {}, {}
+    for name, entrant in field.items():
+        for form, errors in entrant.enter(collective, rows, size, options.traffic).items():
+            dist.all_reduce(total := torch.tensor(errors), group=referee)
+            turns[name, form], wrong[name, form] = entrant.turn_of(form), int(total)
+    route = explain(field["ours"].x, collective=collective).route if "ours" in field else None
     bus = {"all_reduce": 2 * (count - 1) / count, "broadcast": 1}.get(
         collective, (count - 1) / count
     )
@@ -145,7 +136,7 @@ def _measure(
             "busbw_gbs": size / timing.median / 1e9 * bus,
             "wrong": wrong[name, form],
         }
-        for (name, form), timing in race(runs, options.rounds, referee, device).items()
+        for (name, form), timing in race(turns, options.rounds, referee).items()
     ]
 
 

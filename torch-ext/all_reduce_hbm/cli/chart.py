@@ -8,6 +8,7 @@ _STYLES = {
     "ours": ("all_reduce_hbm", "#d55e00", "o-"),
     "backend": ('all_reduce_hbm, as the "shm" backend', "#e69f00", "v-"),
     "deepspeed": ("DeepSpeed shm", "#0072b2", "s-"),
+    "intelmpi": ("Intel MPI", "#cc79a7", "P-"),
     "openmpi": ("Open MPI", "#009e73", "^-"),
     "framework": ("torch.distributed", "#7f7f7f", "D-"),
     "copy": ("a local copy", "#000000", ":"),
@@ -40,6 +41,6 @@ def draw(results: Results, path: str) -> None:
             axes.grid(alpha=0.3)
         bandwidth.set_ylim(bottom=0)
     figure.legend(
-        lines.values(), lines, loc="outside lower center", ncols=6, fontsize=9, frameon=False
+        lines.values(), lines, loc="outside lower center", ncols=4, fontsize=9, frameon=False
     )
     figure.savefig(path, dpi=110)

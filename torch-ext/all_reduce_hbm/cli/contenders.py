@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import collectives
-from ..routes.base import Call, result_shape
+from . import cases
+from .timing import Turn, turn_of
 
 FORMS = ("out of place", "in place")
 
@@ -25,22 +26,54 @@ FORMS = ("out of place", "in place")
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-Run = Callable[[], Tensor]
-Contender = Callable[[str, Tensor], tuple[Run | None, Run | None]]  # A run for each form.
+Runs = tuple[Callable[[], Tensor] | None, ...]  # One for each form.
+Contender = Callable[[str, Tensor, Tensor], Runs]  # (collective, input, where "in place" writes)
 
 
-def ours(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
+class Entrant:
+    """One rank of a contender."""
+
+    def __init__(
+        self, contender: Contender, rank: int, count: int, dtype: str, device: torch.device
+    ) -> None:
+        self._contender, self._rank, self._count = contender, rank, count
+        self._dtype, self._device = getattr(torch, dtype), device
+        self._runs: dict[str, Callable[[], Tensor]] = {}
+
+    def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]:
+        """Get ready to time a case. Returns the number of wrong elements for each form."""
+        width, count = size // rows // self._dtype.itemsize, self._count
+        shape = rows // (count if collective == "all_gather" else 1), width
+        expected = cases.answer(collective, self._rank, count, shape, self._dtype)
+        self.x = x = cases.sample(self._rank, shape, self._dtype).to(self._device)
+        given = x if collective in ("all_reduce", "broadcast") else x.new_empty(expected.shape)
+        runs = zip(FORMS, self._contender(collective, x, given), strict=True)
+        self._runs = {form: _in_traffic(r, x, given) if traffic else r for form, r in runs if r}
+        if self._contender is local_copy:
+            return dict.fromkeys(self._runs, 0)
+        return {form: int((run().cpu() != expected).sum()) for form, run in self._runs.items()}
+
+    def turn_of(self, form: str) -> Turn:
+        return turn_of(self._runs[form], self._device)
+
+
+def _in_traffic(run: Callable[[], Tensor], x: Tensor, like: Tensor) -> Callable[[], Tensor]:
+    """A producer writes the input before each call, and a consumer reads the result after it."""
+    source, sink = x.clone(), torch.empty_like(like)
+    return lambda: (x.copy_(source), sink.copy_(run()))[1]
+
+
+def ours(collective: str, x: Tensor, given: Tensor) -> Runs:
     function = getattr(collectives, collective)
     if collective == "broadcast":
-        return lambda: function(x, 0), None
-    return lambda: function(x), (lambda: function(x, out=x)) if collective == "all_reduce" else None
+        return lambda: function(x, 0), lambda: function(x, 0, out=given)
+    return lambda: function(x), lambda: function(x, out=given)
 
 
 def through(group: dist.ProcessGroup | None, out_of_place: bool = True) -> Contender:
     """torch.distributed's own functions on `group`."""
 
-    def contender(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
-        shape = _result_shape(collective, x)
+    def contender(collective: str, x: Tensor, given: Tensor) -> Runs:
         functions: dict[str, Callable[[Tensor], Any]] = {
             "all_reduce": lambda out: dist.all_reduce(out, group=group) or out,
             "broadcast": lambda out: dist.broadcast(out, 0, group) or out,
@@ -48,48 +81,18 @@ def through(group: dist.ProcessGroup | None, out_of_place: bool = True) -> Conte
             "reduce_scatter": lambda out: reduce_scatter_single(out, x, group=group) or out,
             "all_to_all": lambda out: dist.all_to_all_single(out, x, group=group) or out,
         }
-        function, given = functions[collective], _given_output(collective, x)
+        function = functions[collective]
         copies = collective == "all_reduce" or (collective == "broadcast" and dist.get_rank() == 0)
-        new = x.clone if copies else lambda: x.new_empty(*shape)
+        new = x.clone if copies else lambda: torch.empty_like(given)
         return (lambda: function(new())) if out_of_place else None, lambda: function(given)
 
     return contender
 
 
-def local_copy(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
-    """Not a collective: the time that this machine takes to copy the payload."""
-    source = x.repeat(dist.get_world_size(), 1) if collective == "all_gather" else x
-    out = torch.empty_like(source)
-    return None, lambda: out.copy_(source)
-
-
-def open_mpi() -> Contender:
-    """MPI has no 16-bit floats, so `bench` gives it fp32 of as many bytes."""
-    import numpy
-    from mpi4py import MPI
-
-    world: Any = MPI.COMM_WORLD
-
-    def contender(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
-        array, shape = x.numpy(), _result_shape(collective, x)
-        given = _given_output(collective, x)
-        given_array, wrap, empty, dtype = given.numpy(), torch.from_numpy, numpy.empty, array.dtype
-        if collective == "broadcast":
-            new = array.copy if world.Get_rank() == 0 else lambda: empty(shape, dtype)
-            return lambda: world.Bcast(out := new()) or wrap(out), lambda: world.Bcast(array) or x
-        function: Any = {
-            "all_reduce": world.Allreduce,
-            "all_gather": world.Allgather,
-            "reduce_scatter": world.Reduce_scatter_block,
-            "all_to_all": world.Alltoall,
-        }[collective]
-        source = MPI.IN_PLACE if collective == "all_reduce" else array
-        return (
-            lambda: function(array, out := empty(shape, dtype)) or wrap(out),
-            lambda: function(source, given_array) or given,
-        )
-
-    return contender
+def local_copy(collective: str, x: Tensor, given: Tensor) -> Runs:
+    """Not a collective: the time that this machine takes to copy the result."""
+    source = torch.ones_like(given)
+    return None, lambda: given.copy_(source)
 
 
 def deepspeed(referee: dist.ProcessGroup) -> Contender:
@@ -112,16 +115,7 @@ def deepspeed(referee: dist.ProcessGroup) -> Contender:
     new = torch.ops.deepspeed.inference_all_reduce.default
     in_place = torch.ops.deepspeed.inference_all_reduce_.default
 
-    def contender(collective: str, x: Tensor) -> tuple[Run | None, Run | None]:
+    def contender(collective: str, x: Tensor, given: Tensor) -> Runs:
         return (lambda: new(x), lambda: in_place(x)) if collective == "all_reduce" else (None, None)
 
     return contender
-
-
-def _result_shape(collective: str, x: Tensor) -> tuple[int, ...]:
-    return result_shape(Call(collective), x.shape, dist.get_world_size())
-
-
-def _given_output(collective: str, x: Tensor) -> Tensor:
-    in_place = collective in ("all_reduce", "broadcast")
-    return x if in_place else x.new_empty(_result_shape(collective, x))

@@ -13,6 +13,8 @@ _Name = TypeVar("_Name")
 
 TURN_SECONDS = 0.01
 
+Turn = Callable[[int], list[float]]  # Makes that many calls, and returns the seconds of each.
+
 
 class Timing(NamedTuple):
     """In seconds. A turn's time is its slowest rank's."""
@@ -26,24 +28,19 @@ class Timing(NamedTuple):
 
 
 def race(
-    contenders: Mapping[_Name, Callable[[], object]],
-    rounds: int,
-    referee: dist.ProcessGroup,
-    device: torch.device | None = None,
+    turns: Mapping[_Name, Turn], rounds: int, referee: dist.ProcessGroup
 ) -> dict[_Name, Timing]:
     """All ranks call this. `referee` is a gloo group of theirs that is not being timed."""
-    runs = {name: _synchronised(run, device) for name, run in contenders.items()}
     calls = {}
-    for name, run in runs.items():
-        run()  # Compiles, and touches the buffers.
-        seconds = _slowest([min(_turn(run, 3))], referee)[0]
+    for name, turn in turns.items():
+        seconds = _slowest([min(turn(3))], referee)[0]
         calls[name] = max(1, min(2000, round(TURN_SECONDS / seconds)))
-    turns: dict[_Name, list[list[float]]] = {name: [] for name in runs}
+    taken: dict[_Name, list[list[float]]] = {name: [] for name in turns}
     for index in range(rounds):
-        for name in list(runs)[:: -1 if index % 2 else 1]:
-            turns[name].append(_turn(runs[name], calls[name]))
+        for name in list(turns)[:: -1 if index % 2 else 1]:
+            taken[name].append(turns[name](calls[name]))
     timings = {}
-    for name, times in turns.items():
+    for name, times in taken.items():
         singles = sorted(itertools.chain(*times))
         *means, p99 = _slowest(
             [*map(statistics.fmean, times), singles[len(singles) * 99 // 100]], referee
@@ -52,21 +49,20 @@ def race(
     return timings
 
 
-def _turn(run: Callable[[], object], calls: int) -> list[float]:
-    run()  # Brings the ranks together, and this contender's buffers into the caches.
-    clock = time.perf_counter
-    stamps = [clock()]
-    for _ in range(calls):
-        run()
-        stamps.append(clock())
-    return [end - start for start, end in itertools.pairwise(stamps)]
+def turn_of(call: Callable[[], object], device: torch.device | None = None) -> Turn:
+    on_host = device is None or device.type == "cpu"
+    run = call if on_host else lambda: (call(), getattr(torch, device.type).synchronize())  # type: ignore[union-attr]
 
+    def turn(calls: int) -> list[float]:
+        run()  # Compiles, brings the ranks together, and its buffers into the caches.
+        clock = time.perf_counter
+        stamps = [clock()]
+        for _ in range(calls):
+            run()
+            stamps.append(clock())
+        return [end - start for start, end in itertools.pairwise(stamps)]
 
-def _synchronised(run: Callable[[], object], device: torch.device | None) -> Callable[[], object]:
-    if device is None or device.type == "cpu":
-        return run
-    synchronize = getattr(torch, device.type).synchronize
-    return lambda: (run(), synchronize())
+    return turn
 
 
 def _slowest(seconds: list[float], referee: dist.ProcessGroup) -> list[float]:

@@ -1,0 +1,119 @@
+"""The MPI contenders. A process can load only one MPI, so each has processes of its own.
+
+A rank's *deputy* runs on the rank's cores, and only while the rank sleeps in wait for its answer.
+"""
+
+import atexit
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from multiprocessing.connection import Client, Listener
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import contenders, machine, ranks
+from .timing import Turn
+
+
+def launch_words(name: str) -> list[str] | None:
+    """The command that starts a program under this MPI, if that is installed."""
+    folders = os.pathsep.join([f"{os.environ.get('I_MPI_ROOT', '')}/bin", ranks.TOOL_PATH])
+    marker = "mpiexec.hydra" if name == "intelmpi" else "ompi_info"
+    found = shutil.which(marker, path=folders)
+    if not found or not importlib.util.find_spec("mpi4py"):
+        return None
+    root = Path(found).parent.parent
+    if name == "openmpi":
+        options = ["--oversubscribe", "--bind-to", "none", "--allow-run-as-root"]
+        return [f"{root}/bin/mpirun", *options]
+    settings = f"I_MPI_ROOT={root}", "I_MPI_FABRICS=shm", "I_MPI_PIN=0"
+    library = f"MPI4PY_LIBMPI={root}/lib/libmpi.so.12"
+    return ["env", *settings, library, found, "-localhost", "127.0.0.1"]
+
+
+class Deputy:
+    """Has the methods of `contenders.Entrant`, and runs them in the deputy."""
+
+    def __init__(self, words: list[str], referee: dist.ProcessGroup) -> None:
+        with Listener() as listener:
+            places: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(places, (listener.address, machine.cores()), referee)
+            if dist.get_rank() == 0:
+                program = [sys.executable, "-m", __name__, json.dumps(places)]
+                command = [*words, "-n", str(len(places)), *program]
+                threading.Thread(target=_run_deputies, args=[command], daemon=True).start()
+            self._pipe = listener.accept()
+        atexit.register(self._pipe.close)
+
+    def enter(self, *case: Any) -> dict[str, int]:
+        return self._ask("enter", *case)
+
+    def turn_of(self, form: str) -> Turn:
+        return functools.partial(self._ask, "turn", form)
+
+    def _ask(self, *message: Any) -> Any:
+        self._pipe.send(message)
+        return self._pipe.recv()
+
+
+def _run_deputies(command: list[str]) -> None:
+    outer = "OMPI_", "PMIX_", "PRTE_"  # This job's own launcher's.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(outer)}
+    if status := subprocess.call(command, env=variables, stdin=subprocess.DEVNULL):
+        print(
+            f"bench: {command[:5]} exited with {status}; omit it by --contenders", file=sys.stderr
+        )
+        os._exit(status)
+
+
+def _through(world: Any, in_place: Any, collective: str, x: Tensor, given: Tensor) -> Any:
+    from numpy import empty
+
+    array, given_array, shape, wrap = x.numpy(), given.numpy(), given.shape, torch.from_numpy
+    shape, dtype = tuple(shape), array.dtype
+    if collective == "broadcast":
+        new = array.copy if world.rank == 0 else lambda: empty(shape, dtype)
+        return lambda: world.Bcast(out := new()) or wrap(out), lambda: world.Bcast(array) or x
+    function = {
+        "all_reduce": world.Allreduce,
+        "all_gather": world.Allgather,
+        "reduce_scatter": world.Reduce_scatter_block,
+        "all_to_all": world.Alltoall,
+    }[collective]
+    source = in_place if collective == "all_reduce" else array
+    return (
+        lambda: function(array, out := empty(shape, dtype)) or wrap(out),
+        lambda: function(source, given_array) or given,
+    )
+
+
+def _serve() -> None:
+    """Not every MPI has 16-bit floats, so they get fp32 of as many bytes."""
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    address, cores = json.loads(sys.argv[1])[world.rank]
+    os.sched_setaffinity(0, cores)
+    contender = functools.partial(_through, world, MPI.IN_PLACE)
+    entrant = contenders.Entrant(contender, world.rank, world.size, "float32", torch.device("cpu"))
+    with Client(address) as pipe, contextlib.suppress(EOFError):
+        while True:
+            method, *given = pipe.recv()
+            answer = (
+                entrant.enter(*given) if method == "enter" else entrant.turn_of(given[0])(given[1])
+            )
+            pipe.send(answer)
+
+
+if __name__ == "__main__":
+    _serve()
