@@ -1,6 +1,7 @@
 """`parallelize`, against the unsharded model."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,44 +9,21 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
-from all_reduce_hbm.tp.models import split_heads
-from ranks import Ranks
-from support import private_bytes, taking
+from all_reduce_hbm.tp.shards import split_heads
+from families import (
+    assert_same_gradients,
+    assert_same_weights,
+    loss,
+    pair,
+    tiny,
+    tokens,
+    whole_gradients,
+)
+from ranks import ROOT, Ranks
+from support import TORCHRUN, command, private_bytes, taking
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FAMILIES = {
-    "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
-    "mistral": {"sliding_window": 4},
-    "qwen2": {"pad_token_id": 60},
-    "qwen3": {"tie_word_embeddings": True, "attn_implementation": "eager"},
-}
-
-
-def tiny(family, **changes):
-    """Nothing in it divides evenly. Its biases and norms are random too."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    sizes = {"hidden_size": 48, "intermediate_size": 61, "vocab_size": 101, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
-    options = {**sizes, **heads, **FAMILIES.get(family, {}), "eos_token_id": None, **changes}
-    if family == "llama":
-        options["hidden_size"] = 72
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
-    for parameter in model.parameters():
-        parameter.data += 0.1 * torch.randn_like(parameter)
-    return model
-
-
-def tokens(seed, length=9):
-    return torch.randint(101, (2, length), generator=torch.Generator().manual_seed(seed))
-
-
-def whole_gradients(model):
-    twin = copy.deepcopy(model)
-    for theirs, ours in zip(twin.parameters(), model.parameters(), strict=True):
-        theirs.data = ours.grad
-    return ar.full_state_dict(twin)
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3"]
 
 
 def trains_alike(family):
@@ -146,7 +124,7 @@ def refuses():
     adapted.model.layers[1].mlp.up_proj = torch.nn.Sequential(adapted.model.layers[1].mlp.up_proj)
     for model, message in [
         (torch.nn.Linear(2, 2), "Linear"),
-        (tiny("gemma"), "GemmaForCausalLM"),
+        (tiny("bloom", hidden_size=72), "BloomForCausalLM: transformers publishes no"),
         (adapted, r"model.layers.1.mlp.up_proj: it is a Sequential"),
         (tiny("qwen2", num_attention_heads=1, num_key_value_heads=1), "self_attn: its 1 heads"),
         (ar.parallelize(tiny("mistral")), "already sharded"),
@@ -159,6 +137,23 @@ def refuses():
 
 def test_an_unsupported_model_is_named_and_left_alone(on):
     on("shm", 2, refuses)
+
+
+def compiles(family):
+    whole, sharded = pair(family)
+    sharded.loss_type = "ForCausalLM"  # Without one, GPT-2 logs a warning.
+    torch.compiler.reset()
+    sharded.compile(fullgraph=True, backend="aot_eager")
+    with taking("shm"):
+        assert_same_gradients(sharded, whole)
+    with pytest.raises(RuntimeError, match="inputs differ"):
+        loss(sharded, dist.get_rank())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "size"), [("qwen3", 4), ("gpt2", 2)])
+def test_a_sharded_model_compiles_to_one_graph(on, family, size):
+    on("shm", size, compiles, family)
 
 
 def on_neuron():
@@ -178,6 +173,28 @@ def on_neuron():
 
 def test_a_tiny_model_on_the_neuron_stand_in(on):
     on("nki", 2, on_neuron)
+
+
+def trains_on(where):
+    whole = tiny("qwen3", num_key_value_heads=1)
+    sharded = copy.deepcopy(whole)
+    sharded.model.norm.weight.data += dist.get_rank()
+    ar.parallelize(sharded).to(where)
+    with pytest.raises(ValueError, match="rank 1 got other inputs"):
+        sharded(tokens(dist.get_rank()).to(where))
+    norms = []
+    for model, batch in [(whole, tokens(0)), (sharded, tokens(0).to(where))]:
+        model(batch, use_cache=False).logits.square().mean().backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).cpu())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_close(*norms, atol=0, rtol=1e-3)
+    sharded.load_state_dict(sharded.state_dict())
+    assert_same_weights(sharded, whole)
+
+
+@pytest.mark.parametrize(("kind", "where"), [("nki", "neuron"), ("dist", "cpu")])
+def test_training_and_its_checks_on_the_other_routes(on, kind, where):
+    on(kind, 2, trains_on, where)
 
 
 def greedy(shard):
@@ -200,3 +217,19 @@ def test_smollm2_gives_the_same_greedy_tokens_at_2_3_and_4_ranks(on):
         (expected,) = alone.run(greedy, False)
     for size in (2, 3, 4):
         assert on("shm", size, greedy, True) == [expected] * size
+
+
+@pytest.mark.slow
+def test_the_finetuning_example_resumes_and_loads_in_plain_transformers(hub, tmp_path):
+    def run(size, steps):
+        script = ROOT / "examples" / "finetune.py", "--out", tmp_path, "--steps", steps
+        env = {"LOCAL_KERNELS": f"local/all-reduce-hbm-neuron-kernels={hub}"}
+        text = command(*TORCHRUN, f"--nproc-per-node={size}", *script, env=env).stdout
+        final = re.search(r"final loss: ([\d.]+) sharded, ([\d.]+) in plain", text).groups()
+        assert float(final[0]) == pytest.approx(float(final[1]), abs=2e-3)
+        return dict(re.findall(r"step (\d+): loss ([\d.]+)", text)), float(final[0])
+
+    (first, stopped_at), (second, final) = run(2, 2), run(3, 4)
+    assert (list(first), list(second)) == (["1", "2"], ["3", "4"])
+    assert float(second["3"]) == pytest.approx(stopped_at, abs=2e-3)
+    assert final < 0.7 * float(first["1"])

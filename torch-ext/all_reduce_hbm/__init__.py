@@ -25,7 +25,7 @@ if _TYPING:
     from .launch import init_process_group
     from .tp.linear import ColumnParallelLinear, RowParallelLinear
     from .tp.models import parallelize
-    from .tp.whole import clip_grad_norm_, full_state_dict
+    from .tp.state import clip_grad_norm_, full_state_dict
 
 __all__ = [
     "CollectiveError",
@@ -59,8 +59,8 @@ _ON_FIRST_USE = {
     "ColumnParallelLinear": ".tp.linear",
     "RowParallelLinear": ".tp.linear",
     "parallelize": ".tp.models",
-    "clip_grad_norm_": ".tp.whole",
-    "full_state_dict": ".tp.whole",
+    "clip_grad_norm_": ".tp.state",
+    "full_state_dict": ".tp.state",
 }
 
 

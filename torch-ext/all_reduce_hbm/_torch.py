@@ -65,6 +65,8 @@ is_functionalized = torch._is_functional_tensor
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 increment_versions = torch._C._increment_version
 empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Skips the dispatcher.
+no_torch_function = torch._C.DisableTorchFunctionSubclass
+assert_in_graph = torch._assert_async
 
 
 def base_of(x: Tensor) -> Tensor:

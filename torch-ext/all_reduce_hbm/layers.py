@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from .tp.linear import row_parallel
+from .tp.projections import row_parallel
 
 __all__ = ["RowParallelLinear"]
 
@@ -13,8 +13,11 @@ class RowParallelLinear(nn.Module):
     It also reads the module's `bias`, `ranks`, `retile` and `sequence_parallel`, where they exist.
     """
 
+    weight: Tensor
     has_backward = True
     can_torch_compile = True
 
     def forward(self, input: Tensor) -> Tensor:
-        return row_parallel(self, input)
+        bias, ranks = getattr(self, "bias", None), getattr(self, "ranks", None)
+        retile, scatter = getattr(self, "retile", False), getattr(self, "sequence_parallel", False)
+        return row_parallel(input, self.weight, bias, ranks, retile, scatter)

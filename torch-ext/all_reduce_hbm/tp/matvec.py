@@ -13,6 +13,7 @@ from torch import Tensor
 from .._torch import is_autocasting, is_in_function_mode
 from ..core.settings import read_settings
 from ..routes.shm import native
+from .tensors import ShardParameter
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,5 +39,5 @@ def kernels_for(isa: str) -> Any:
         parallel=native.parallel_address(),
         count_threads=torch.get_num_threads,
         guards=(is_autocasting, is_in_function_mode),
-        shard_type=torch.nn.Parameter,
+        shard_type=ShardParameter,
     )

@@ -1,4 +1,4 @@
-"""The modules that `parallelize` puts into a model, besides the public linear layers."""
+"""What `parallelize` makes of the modules that are not linear layers."""
 
 from typing import Any
 
@@ -7,88 +7,58 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..collectives import all_reduce, copy_to_group
-from ..core.checks import needs_grad
-from ..core.group import Ranks
-from . import matvec
-from .shards import ShardedModule, Spans
+from .modules import Sharded
+from .shards import Layout
 
 
-class Projection(ShardedModule):
-    """A column-parallel linear layer in a block that sums its input's gradient once for all."""
-
-    bias: nn.Parameter | None
-
-    def __init__(self, linear: nn.Linear, ranks: Ranks, spans: Spans) -> None:
-        super().__init__(ranks, linear.out_features, spans)
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.sharded = {"weight": 0, "bias": 0}
-        self.shared = len(set(spans)) < len(spans)
-        self.adopt("weight", linear.weight)
-        self.adopt("bias", linear.bias)
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not self.shared:
-            return matvec.linear(input, self.weight, self.bias)
-        return matvec.linear(input, self._shared(self.weight), self._shared(self.bias))
-
-    def _shared(self, rows: Any) -> Any:
-        if not needs_grad(rows):
-            return rows
-        return _SharedRows.apply(rows, self.ranks, self.start, self.length - self.stop)
-
-
-class _SharedRows(torch.autograd.Function):
-    """The identity, for rows that several ranks hold. The backward sums their gradients.
-
-    It does so over the whole group, padded with zeros, which needs no subgroup on any device.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, ranks: Ranks, before: int, after: int) -> Tensor:
-        ctx.ranks, ctx.before, ctx.after = ranks, before, after
-        return rows.view_as(rows)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        whole = F.pad(grad, (0, 0) * (grad.ndim - 1) + (ctx.before, ctx.after))
-        return (
-            all_reduce(whole, ctx.ranks).narrow(0, ctx.before, len(grad)).clone(),
-            None,
-            None,
-            None,
-        )
-
-
-class HeadNorm(nn.Module):
-    """Qwen3's RMSNorm over each head. All ranks hold its weight, but each has other heads."""
-
-    def __init__(self, norm: Any, ranks: Ranks) -> None:
-        super().__init__()
-        self.weight, self.variance_epsilon, self.ranks = norm.weight, norm.variance_epsilon, ranks
-
-    def forward(self, input: Tensor) -> Tensor:
-        unit = F.rms_norm(input.float(), input.shape[-1:], eps=self.variance_epsilon)
-        return copy_to_group(self.weight, self.ranks) * unit.to(input.dtype)
-
-
-class Embedding(ShardedModule):
+class Embedding(Sharded, nn.Embedding):
     """Each rank looks up the tokens in its span of the vocabulary, and gives zeros for the rest."""
 
-    def __init__(self, embedding: nn.Embedding, ranks: Ranks, retile: bool) -> None:
-        super().__init__(ranks, embedding.num_embeddings)
-        self.num_embeddings, self.embedding_dim = embedding.num_embeddings, embedding.embedding_dim
-        self.sharded, self.retile = {"weight": 0}, retile
-        padding = embedding.padding_idx
-        ours = padding is not None and self.start <= padding < self.stop
-        self.padding_row = padding - self.start if padding is not None and ours else None
-        self.adopt("weight", embedding.weight)
+    retile = False
 
     def forward(self, input: Tensor) -> Tensor:
+        start, stop, padding = self.start, self.stop, self.padding_idx
+        padding = padding - start if padding is not None and start <= padding < stop else None
         # A token outside the vocabulary is nobody else's, so its look-up raises on every rank.
-        theirs = ((input >= 0) & (input < self.start)) | (
-            (input >= self.stop) & (input < self.length)
-        )
-        found = F.embedding(
-            (input - self.start).masked_fill(theirs, 0), self.weight, self.padding_row
-        )
+        theirs = ((input >= 0) & (input < start)) | ((input >= stop) & (input < self.layout.length))
+        found = F.embedding((input - start).masked_fill(theirs, 0), self.weight, padding)
         return all_reduce(found.masked_fill(theirs[..., None], 0), self.ranks, retile=self.retile)
+
+
+class Experts(Sharded):
+    """Each rank holds a span of the features of every expert, so all have the same work to do."""
+
+    retile = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        def shared(x: Any) -> Any:
+            return copy_to_group(x, self.ranks) if isinstance(x, Tensor) else x
+
+        y = super().__call__(*map(shared, args), **{name: shared(x) for name, x in kwargs.items()})
+        return all_reduce(y, self.ranks, retile=self.retile)
+
+
+def sum_gradients(module: Any, layout: Layout) -> None:
+    """For a module that all ranks hold but use on other heads, such as a norm over each head."""
+    for owner in module.modules():
+        names = [name for name, _ in owner.named_parameters(recurse=False)]
+        if names:
+            owner.summed = names, layout
+            module.register_forward_pre_hook(_Shadow(owner).cast)
+            module.register_forward_hook(_Shadow(owner).lift, always_call=True)
+
+
+class _Shadow:
+    """An attribute hides the parameter of the same name, for the length of one forward."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner = owner
+
+    def cast(self, *_: object) -> None:
+        names, layout = self.owner.summed
+        for name in names if torch.is_grad_enabled() else ():
+            self.owner.__dict__[name] = copy_to_group(getattr(self.owner, name), layout.ranks)
+
+    def lift(self, *_: object) -> None:
+        for name in self.owner.summed[0] if torch.is_grad_enabled() else ():
+            self.owner.__dict__.pop(name, None)

@@ -1,0 +1,81 @@
+"""The forwards of column- and row-parallel layers, for any module with a weight and a bias."""
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives import all_reduce, copy_to_group
+from ..core.group import Ranks
+from . import matvec
+from .matmul import all_gather_matmul, matmul_reduce_scatter
+from .modules import Sharded
+from .region import Region
+from .shards import Layout
+
+
+class Projection(Sharded):
+    weight: nn.Parameter
+    bias: nn.Parameter
+    region: Region | None = None
+    sequence_parallel = False
+    transposed = False  # The weight is [in, out], as in GPT-2's Conv1D.
+
+    def operands(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = self.own("weight"), self.own("bias")
+        return weight.t() if self.transposed else weight, bias
+
+
+class Column(Projection):
+    """Each rank computes a span of the output features."""
+
+    gather_output = False
+
+    def split(self, layout: Layout) -> None:
+        self.divide({"weight": layout.along(int(self.transposed)), "bias": layout.along(0)})
+
+    def forward(self, input: Tensor) -> Tensor:
+        usual = not (self.shared or self.keeps_whole or self.transposed)
+        weight, bias = (self.weight, self.bias) if usual else self.operands()
+        region = self.region
+        if self.sequence_parallel:
+            weights = [weight.t()]
+            y = all_gather_matmul(input, weights, self.ranks, gather_dim=-2, return_a=False)[1][0]
+            y = y if bias is None else y + bias.to(y.dtype)
+        else:
+            if input.requires_grad and torch.is_grad_enabled():
+                input = (region.shared_input if region else copy_to_group)(input, self.ranks)
+            y = matvec.linear(input, weight, bias)
+        if self.gather_output:
+            return self.layout.gather(y, -1)
+        if self.training and region:
+            region.use_own_stream(y.device)
+        return y
+
+
+class Row(Projection):
+    """Each rank multiplies a span of the input features, and the products are summed."""
+
+    retile = False
+    split_input = False  # It is given the whole input.
+
+    def split(self, layout: Layout) -> None:
+        self.divide({"weight": layout.along(1 - self.transposed)})
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.region:
+            self.region.close()
+        if self.split_input:
+            input = self.layout.along(-1).take(copy_to_group(input, self.ranks))
+        usual = not (self.keeps_whole or self.transposed)
+        weight, bias = (self.weight, self.bias) if usual else self.operands()
+        return row_parallel(input, weight, bias, self.ranks, self.retile, self.sequence_parallel)
+
+
+def row_parallel(
+    x: Tensor, weight: Tensor, bias: Tensor | None, ranks: Ranks, retile: bool, scatter: bool
+) -> Tensor:
+    if scatter:
+        y = matmul_reduce_scatter(x, weight.t(), ranks, scatter_dim=-2)
+        bias = None if bias is None else copy_to_group(bias, ranks)  # Each rank has other tokens.
+    else:
+        y = all_reduce(matvec.linear(x, weight), ranks, retile=retile)
+    return y if bias is None else y + bias.to(y.dtype)
