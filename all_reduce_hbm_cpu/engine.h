@@ -16,6 +16,7 @@ enum class Kind : uint64_t {
   reduce_scatter,
   all_to_all,
   broadcast,
+  equal_splits,  // an all_to_all whose peers may be making one with splits
   all_reduce_rmsnorm
 };
 

@@ -162,7 +162,17 @@ def uneven():
         assert_same(out, expected)
 
 
+def with_and_without_splits():
+    rank, size, xs = inputs()
+    for _ in range(3):  # The repeats take another way on rank 0.
+        splits = [12 // size] * size if rank else None
+        with taking("shm"):
+            dist.all_to_all_single(y := torch.empty(12, 2), xs[rank], splits, splits)
+        assert_same(y, answer("all_to_all", xs, rank))
+
+
 def test_uneven_all_to_all(on):
+    on("backend", 3, with_and_without_splits)
     on("backend", 3, uneven)
 
 
@@ -202,6 +212,7 @@ def the_rest():
     assert objects == [{"rank": 0}, {"rank": 1}]
     for bad, message in [
         (lambda: dist.all_gather_single(x.clone(), x), "expected a tensor of 48"),
+        (lambda: dist.all_gather_single(x, x), "expected a tensor of 48"),
         (lambda: dist.all_gather([x], x), "1 tensors for 2 ranks"),
         (lambda: dist.all_to_all_single(x.clone(), x, [5, 5], [6, 6]), "does not split 12"),
     ]:

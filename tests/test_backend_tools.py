@@ -170,7 +170,7 @@ def test_short_forms_uneven_lists_and_futures_equal_gloos(on):
 
 def split():
     rank = dist.get_rank()
-    own = [0, 2] if rank != 1 else [1]
+    own = [2, 0] if rank != 1 else [1]
     group = dist.group.WORLD.split_group(own)
     with taking("shm" if rank != 1 else "local"):
         group.allreduce(y := data(rank, (4,), kind="exact")).wait()

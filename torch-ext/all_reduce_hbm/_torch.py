@@ -124,7 +124,6 @@ SOURCE_RANK, SEQUENCE_NUMBER = "_source_rank", "_get_sequence_number_for_group"
 BACKEND_NAME = "_get_backend_name"
 _native = torch._C._distributed_c10d
 _tracks_works = _native._allow_inflight_collective_as_graph_input
-OLD_METHODS = "_allgather_base", "_reduce_scatter_base", "alltoall_base"
 
 
 def is_watched() -> bool:

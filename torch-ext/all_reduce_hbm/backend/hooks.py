@@ -9,11 +9,13 @@ groups are wrapped, to return the whole one. They also try shortcuts.py first.
 """
 
 import functools
+import re
 import threading
 import warnings
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,15 +27,10 @@ from . import recorder
 from .operators import OPERATORS, start
 from .served import SERVED, Served
 from .shortcuts import SHORTCUTS
+from .work import Finished
 
 EVERY_GROUP = object()
 
-_METHODS = (
-    *("allreduce", "allreduce_coalesced", "allgather", "allgather_coalesced", "alltoall"),
-    *("allgather_into_tensor_coalesced", "all_gather_single_coalesced", "reduce_scatter"),
-    *("reduce_scatter_tensor_coalesced", "reduce_scatter_single_coalesced"),
-    *("reduce", "gather", "scatter", "recv_anysource", *SHORTCUTS, *_torch.OLD_METHODS),
-)
 _aliases: weakref.WeakKeyDictionary[ProcessGroup, Any] = weakref.WeakKeyDictionary()
 _caller = threading.local()  # `works` is a list, while a wrapped method waits for its kernel.
 
@@ -44,7 +41,7 @@ def serve_new_groups() -> set[object]:
     wanted: set[object] = set()
 
     def adopt(group: ProcessGroup) -> None:
-        if not wanted or id(group) in SERVED or not (gloo := _torch.cpu_gloo(group)):
+        if not wanted or id(group) in SERVED or not _torch.cpu_gloo(group):
             return
         named = _torch.name_of(group) in wanted
         wanted.discard(_torch.name_of(group))
@@ -52,8 +49,7 @@ def serve_new_groups() -> set[object]:
             _install()
             if _torch.devices_of(group) == ["cpu"]:  # C++ has sequence numbers only for gloo.
                 _torch.serve_with_gloo(group, _torch.backend_of(group, "cpu"))
-            ranks = gloo.options.global_ranks_in_group or range(group.size())
-            Served(group, "shm" if named else "gloo", ranks)
+            Served(group, "shm" if named else "gloo")
 
     _torch.on_new_group(adopt)
     return wanted
@@ -66,8 +62,9 @@ def _install() -> torch.library.Library:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name, key in [*((name, "CPU") for name in OPERATORS), ("allreduce_", "SparseCPU")]:
             library.impl(name, _kernel(name, key), key, with_keyset=True, allow_override=True)
-    for name in set(_METHODS):
-        _Override(name, functools.partial(_call, SHORTCUTS.get(name)))
+    for name in list(vars(ProcessGroup)):
+        if re.search(r"-> \S*Work\b", getattr(ProcessGroup, name).__doc__ or ""):
+            _Override(name, _whole_work)
     _Override("split_group", _split)
     _Override("shutdown", lambda served, method: (served.close(), method())[1])
     _Override("abort", lambda served, method: (served.communicator.abandon(), method())[1])
@@ -110,8 +107,10 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
         work = start(served, name, arguments[:at], options, by_gloo)
         if works is not None:
             works.append(work)
-        held = _Holder.hold(work if works is not None else _ForCpp(work)).boxed()
-        return held if returns == 1 else (arguments[0], held)
+        elif isinstance(work, Finished):
+            work.from_cpp = True
+        boxed = (_HOLDER.hold(work) if works is None or _torch.is_watched() else work).boxed()
+        return boxed if returns == 1 else (arguments[0], boxed)
 
     return kernel
 
@@ -122,43 +121,34 @@ class _Holder(ProcessGroup):
     def barrier(self, _: object) -> Any:  # type: ignore[override]
         return vars(_caller).pop("held")
 
-    @classmethod
-    def hold(cls, work: dist.Work) -> dist.Work:
+    def hold(self, work: dist.Work) -> dist.Work:
         _caller.held = work
-        return ProcessGroup.barrier(_HOLDER, _NO_OPTIONS)
+        return ProcessGroup.barrier(self, dist.BarrierOptions())
 
 
-_HOLDER, _NO_OPTIONS = _Holder(0, 1), dist.BarrierOptions()  # type: ignore[call-arg]
-
-
-class _ForCpp(dist.Work):
-    def __init__(self, work: Any) -> None:
-        super().__init__()
-        self._work, self.wait = work, work.wait  # type: ignore[method-assign]
-
-    def get_future(self) -> Any:
-        """DDP's built-in fp16 hook needs a typed future, which Python can only make finished."""
-        if any(x.dtype == torch.float16 for x in getattr(self._work, "outputs", ())):
-            return _torch.typed_future(self._work.result())
-        return self._work.get_future()
+_HOLDER = _Holder(0, 1)  # type: ignore[call-arg, arg-type]
 
 
 class _Override:
     """Replaces a method of ProcessGroup with function(served, method, ...), for our groups only."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        if name in vars(ProcessGroup):
-            self._bind, self._function = vars(ProcessGroup)[name].__get__, function
-            setattr(ProcessGroup, name, self)
+        bind, shortcut = vars(ProcessGroup)[name].__get__, SHORTCUTS.get(name)
+
+        def method(group: ProcessGroup, *arguments: Any, **named: Any) -> Any:
+            if (served := SERVED.get(id(group))) is None:
+                return bind(group, ProcessGroup)(*arguments, **named)
+            work = shortcut and shortcut(served, *arguments, **named)
+            return work or function(served, bind(group, ProcessGroup), *arguments, **named)
+
+        self._bind, self._method = bind, method
+        setattr(ProcessGroup, name, self)
 
     def __get__(self, group: ProcessGroup | None, owner: type | None = None) -> Any:
-        served, method = SERVED.get(id(group)), self._bind(group, owner)
-        return method if served is None else functools.partial(self._function, served, method)
+        return MethodType(self._method, group) if id(group) in SERVED else self._bind(group, owner)
 
 
-def _call(shortcut: Any, served: Served, method: Any, *arguments: Any, **named: Any) -> Any:
-    if shortcut and (work := shortcut(served, *arguments, **named)) is not None:
-        return work
+def _whole_work(_: Served, method: Any, *arguments: Any, **named: Any) -> Any:
     works = _caller.works = []
     try:
         work = method(*arguments, **named)
@@ -167,11 +157,10 @@ def _call(shortcut: Any, served: Served, method: Any, *arguments: Any, **named: 
     return works[0] if works else work
 
 
-def _split(served: Served, method: Any, ranks: list[int], *arguments: Any, **named: Any) -> Any:
-    group = method(ranks, *arguments, **named)
+def _split(served: Served, method: Any, *arguments: Any, **named: Any) -> Any:
+    group = method(*arguments, **named)
     if group is not None and _torch.cpu_gloo(group):
-        ours = [served.label.ranks[rank] for rank in ranks]
-        Served(group, served.label.backend, ours)
+        Served(group, served.label.backend)
     return group
 
 

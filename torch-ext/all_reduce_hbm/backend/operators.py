@@ -7,8 +7,7 @@ without bumping their version counters.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from itertools import accumulate
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,11 +16,11 @@ from torch import Tensor
 
 from ..core.communicator import counts
 from ..core.registry import refuse_forked_child
-from ..core.replay import remember
+from ..core.replay import remember, replay
 from ..core.tensors import overlap, plain, writable
 from ..routes.base import OPS, UNEVEN, Call, can_reduce
 from . import recorder
-from .served import SENT, Served
+from .served import SENT, TOKEN, Served
 
 Action = Callable[[], object] | None
 Tensors = list[Tensor]
@@ -45,7 +44,7 @@ def start(
     if not 0 <= root < served.size:
         raise ValueError(f"{title}: root {root} is outside a group of {served.size} ranks")
     call = Call("all_reduce" if title == "reduce" else title, op, root=root)
-    splits = [tuple(options[key]) for key in options if key.endswith("split_sizes")]
+    splits = [options[key] for key in options if key.endswith("split_sizes")]
     ours = all(
         x.layout == torch.strided
         and ("reduce" not in title or (op in OPS and can_reduce(x.dtype, op)))
@@ -60,7 +59,7 @@ def _each(served: Served, call: Call, outs: Any, xs: Any = None) -> Action:
     """The forms that are one of the communicator's calls for each tensor."""
     outs, xs = _flat(outs), _flat(outs if xs is None else xs)
     for x, out in zip(xs, outs, strict=True):
-        if call.collective != "all_reduce" and x is not out:
+        if call.collective in ("all_gather", "reduce_scatter"):
             small, large = (x, out) if call.collective == "all_gather" else (out, x)
             _check(call, small, [large], served.size * small.numel())
     return lambda: [_transfer(served, call, x, out) for x, out in zip(xs, outs, strict=True)]
@@ -113,8 +112,15 @@ def _all_to_all_single(
     served: Served, call: Call, out: Tensor, x: Tensor, out_splits: Any, splits: Any
 ) -> Action:
     _check(call, x, [out], None)
-    counts = counts_of(served.size, x.shape, splits), counts_of(served.size, out.shape, out_splits)
-    return lambda: _exchange(served, plain(x).view(-1), [out], *counts)
+    counts = _counts(served.size, x.shape, splits), _counts(served.size, out.shape, out_splits)
+
+    def action() -> None:
+        _exchange(served, plain(x).view(-1), [out], *counts)
+        if not (splits or out_splits or overlap(x, out)):  # The engine has found the sizes equal.
+            request = served.label.number, "all_to_all", "sum", 0
+            remember(request, served.communicator, Call(UNEVEN), x, out)
+
+    return action
 
 
 def _all_to_all(served: Served, call: Call, outs: Tensors, xs: Tensors) -> Action:
@@ -124,19 +130,12 @@ def _all_to_all(served: Served, call: Call, outs: Tensors, xs: Tensors) -> Actio
     return lambda: _exchange(served, _joined(xs), outs, *counts)
 
 
-def _gather(served: Served, call: Call, lists: list[Tensors], xs: Tensors) -> Action:
-    return _rooted(served, call, xs, lists, served.rank != call.root)
-
-
-def _scatter(served: Served, call: Call, outs: Tensors, lists: list[Tensors]) -> Action:
-    return _rooted(served, call, outs, lists, served.rank == call.root)
-
-
-def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors], sends: bool) -> Action:
+def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors]) -> Action:
     """Messages between the root and each rank: as on gloo, the others wait only for the root."""
     courier, is_root = served.courier, served.rank == call.root
     if not courier or len(own) != 1 or (len(lists) != 1 if is_root else any(lists)):
         return None
+    sends = is_root == (call.collective == "scatter")
     parts = dict(enumerate(lists[0])) if is_root else {call.root: own[0]}
     if is_root:
         _check(call, own[0], lists[0], own[0].numel(), served.size)
@@ -159,10 +158,6 @@ def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors], send
                 _assign([x], dense)
 
     return partial(_as_call, served, served.route, call, own[0], action)
-
-
-def _barrier(served: Served, call: Call, token: Tensor) -> Action:
-    return lambda: served.communicator.bind(call, (), torch.uint8, "cpu")(token)
 
 
 def _message(
@@ -214,29 +209,30 @@ def _run(served: Served, call: Call, x: Tensor, out: Tensor | None = None) -> Te
 
 
 def _transfer(served: Served, call: Call, x: Tensor, out: Tensor | None) -> None:
-    if out is not None and writable(out):
-        _run(served, call, plain(x).view(-1), out.data.view(-1))
-        request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
-        remember(request, served.communicator, call, x, out)
-    else:
+    request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
+    if out is None or not writable(out):
         _assign([] if out is None else [out], _run(served, call, plain(x).view(-1)))
+    elif replay(request, x, out) is None:
+        with torch.inference_mode(out.is_inference()):
+            _run(served, call, plain(x).view(-1), out.data.view(-1))
+        remember(request, served.communicator, call, x, out)
 
 
 def _exchange(served: Served, x: Tensor, outs: Tensors, sends: Any, receives: Any) -> None:
     direct = len(outs) == 1 and writable(outs[0]) and not overlap(x, outs[0])
     result = outs[0].data.view(-1) if direct else x.new_empty(sum(receives))
-    served.communicator.bind(Call(UNEVEN), (), x.dtype, "cpu")(x, result, sends, receives)
+    with torch.inference_mode(result.is_inference()):
+        served.communicator.bind(Call(UNEVEN), (), x.dtype, "cpu")(x, result, sends, receives)
     _assign([] if direct else outs, result)
 
 
-@lru_cache(256)
-def counts_of(size: int, shape: Sequence[int], splits: Sequence[int]) -> tuple[int, ...]:
+def _counts(size: int, shape: Sequence[int], splits: Sequence[int]) -> list[int]:
     """Elements for each rank, from rows for each rank."""
     rows = shape[0] if shape else 1
     splits = list(splits) or [rows // size] * size
     if len(splits) != size or sum(splits) != rows or min(splits) < 0:
         raise ValueError(f"all_to_all: {splits} does not split {rows} rows over {size} ranks")
-    return tuple(split * math.prod(shape[1:]) for split in splits)
+    return [split * math.prod(shape[1:]) for split in splits]
 
 
 def _check(call: Call, like: Tensor, xs: Sequence[Tensor], numel: Any, count: int = 1) -> None:
@@ -259,9 +255,10 @@ def _joined(xs: Tensors) -> Tensor:
 
 
 def _assign(outs: Sequence[Tensor], values: Tensor) -> None:
-    for out, end in zip(outs, accumulate(out.numel() for out in outs), strict=True):
-        with torch.inference_mode(out.is_inference()):
-            out.data.copy_(values.view(-1)[end - out.numel() : end].view(out.shape))
+    blocks = values.view(-1).split_with_sizes([out.numel() for out in outs]) if outs else ()
+    with torch.inference_mode():  # It may write to any tensor, from any thread.
+        for out, block in zip(outs, blocks, strict=True):
+            out.data.copy_(block.view_as(out))
 
 
 OPERATORS: dict[str, tuple[str, Any]] = {
@@ -278,9 +275,9 @@ OPERATORS: dict[str, tuple[str, Any]] = {
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _each),
     "alltoall_base_": ("all_to_all", _all_to_all_single),
     "alltoall_": ("all_to_all", _all_to_all),
-    "gather_": ("gather", _gather),
-    "scatter_": ("scatter", _scatter),
-    "barrier": ("barrier", _barrier),
+    "gather_": ("gather", lambda served, call, lists, xs: _rooted(served, call, xs, lists)),
+    "scatter_": ("scatter", _rooted),
+    "barrier": ("barrier", lambda served, call, _: _each(served, call, TOKEN)),
     "send": ("send", None),
     "recv_": ("recv", None),
     "recv_any_source_": ("recvAnySource", None),

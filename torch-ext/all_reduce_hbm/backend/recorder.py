@@ -9,9 +9,10 @@ import json
 import os
 import pickle
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
+from time import time_ns
 from typing import Any, NamedTuple
 
 import torch
@@ -37,25 +38,28 @@ def label(members: Members, description: str, backend: str) -> Label:
     return Label(next(_numbers), members.name, description, members.ranks, backend)
 
 
-def add(*fields: Any) -> list[Any]:
-    """Record a call. Set item 0 of the result once it is over, or clear it if it was not made."""
-    _entries.append(entry := [False, time.time_ns(), threading.current_thread(), *fields])
+def add(group: Any, title: str, inputs: int, shapes: Any, dtype: Any, seconds: Any) -> list[Any]:
+    """Number and record a `Served` group's call. The first `inputs` of `shapes` are its inputs'.
+
+    Set item 0 of the result once the call is over, or clear the result if it was not made.
+    """
+    number = group.sequence = group.sequence + 1
+    _entries.append(entry := [
+        False, time_ns(), get_ident(), group.label, number, title,
+        inputs, shapes, dtype, seconds or group.timeout,
+    ])  # fmt: skip
     return entry
 
 
 def profiled(name: str, inputs: list[Tensor]) -> Callable[[], None]:
     """Start a profiler event, and return what ends it."""
     if not _torch.is_profiling():
-        return _nothing
+        return lambda: None
     # Calls overlap, and the profiler only allows that for events that end on another thread.
     ended: torch.futures.Future = torch.futures.Future()
     _torch.profile_until(ended, name, inputs)
     thread = threading.Thread(target=ended.set_result, args=(None,))
     return lambda: thread.start() or thread.join()
-
-
-def _nothing() -> None:
-    pass
 
 
 def amended(text: bytes, is_json: bool, listed: bool, only_active: bool) -> bytes:
@@ -64,18 +68,19 @@ def amended(text: bytes, is_json: bool, listed: bool, only_active: bool) -> byte
     ours: list[Any] = []
     status: dict[str, Any] = {}
     for entry in filter(None, map(tuple, _entries.copy())):
-        over, created, thread, group, sequence, title, inputs, outputs, dtype, seconds = entry
+        over, created, thread, group, sequence, title, split, shapes, dtype, seconds = entry
+        inputs, outputs = shapes[:split], shapes[split:]
         config = {"name": group.name, "desc": group.description, "ranks": str(list(group.ranks))}
         dump["pg_config"][group.name] = config
         latest = status.setdefault(str(group.number), {"last_completed_collective": -1})
         latest["last_enqueued_collective"], latest["last_started_collective"] = sequence, -1
         if over:
             latest["last_completed_collective"] = sequence
-        scalar = dtype and torch.empty(0, dtype=dtype, device="cpu").type()[6:-6]
+        scalar = torch.empty(0, dtype=dtype, device="cpu").type()[6:-6]
         if not (over and only_active):
             ours.append({
                 "pg_id": group.number, "process_group": (group.name, group.description),
-                "thread_name": thread.name, "thread_id": str(thread.ident), "frames": [],
+                "thread_name": "python", "thread_id": str(thread), "frames": [],
                 "collective_seq_id": sequence, "p2p_seq_id": 0, "op_id": sequence, "is_p2p": False,
                 "profiling_name": f"{group.backend}:{title}", "time_created_ns": created,
                 "input_sizes": [*map(list, inputs)], "input_dtypes": [scalar] * len(inputs),

@@ -5,7 +5,7 @@ import concurrent.futures
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -23,17 +23,19 @@ from .work import Finished, Message, Queued
 
 EXIT_SECONDS = 0.5
 SENT = Finished()
+TOKEN = torch.zeros((), dtype=torch.uint8, device="cpu")  # What a barrier is a call on.
 
 SERVED: dict[int, "Served"] = {}  # By the address of the process group.
 
 
 class Served:
-    def __init__(self, group: ProcessGroup, backend: str, ranks: Iterable[int]) -> None:
+    def __init__(self, group: ProcessGroup, backend: str) -> None:
         """All members wait for each other here, since a send cannot wait for them later."""
+        store, self.gloo = group.get_group_store(), _torch.cpu_gloo(group)
+        ranks = self.gloo.options.global_ranks_in_group or range(group.size())
         members = Members(tuple(ranks), group.rank(), group.group_name)
         self.rank, self.size, self.sequence = members.rank, members.size, 0
         self.label = recorder.label(members, group.group_desc, backend)
-        store, self.gloo = group.get_group_store(), _torch.cpu_gloo(group)
         inner = ProcessGroup(store, self.rank, self.size)  # The same gloo, without us in front.
         _torch.serve_with_gloo(inner, self.gloo)
         self.communicator = Communicator(members, group, store, _torch.seconds_of(self.gloo), inner)
@@ -56,21 +58,15 @@ class Served:
     ) -> Finished:
         """Run `action` in its turn: now, unless `async_op`. A `timeout` is in milliseconds."""
         seconds = timeout / 1000 if timeout > 0 else None
-        inference = torch.is_inference_mode_enabled()  # The caller may have left it by then.
-        shapes = [x.shape for x in inputs], [x.shape for x in outputs]
-        dtype = next((x.dtype for x in inputs or outputs), None)
-        self.sequence += 1
-        entry = recorder.add(
-            self.label, self.sequence, title, *shapes, dtype, seconds or self.timeout
-        )
+        shapes, dtype = [x.shape for x in inputs + outputs], (inputs or outputs or [TOKEN])[0].dtype
+        entry = recorder.add(self, title, len(inputs), shapes, dtype, seconds)
         profiled = recorder.profiled(f"{self.label.backend}:{title}", inputs)
 
         def job(_: object = self.communicator.owner()) -> None:  # It keeps the group alive.
             try:
                 if seconds:
                     self._set_timeouts(seconds, seconds)
-                with torch.inference_mode(inference):
-                    action()
+                action()
             finally:
                 if seconds:
                     self._set_timeouts(self._gloo_timeout, self.timeout)

@@ -16,16 +16,13 @@ from torch.distributed.distributed_c10d import AllgatherOptions
 
 from .. import _torch
 from ..core.replay import replay
-from ..core.tensors import is_plain, overlap
-from ..routes.base import BARRIER, UNEVEN, Call
+from ..core.tensors import is_plain
 from . import recorder
-from .operators import counts_of
-from .served import Served
+from .served import TOKEN, Served
 from .work import Finished
 
 _SUM, _OPS = ReduceOp.SUM, {ReduceOp.AVG: "avg", ReduceOp.MAX: "max", ReduceOp.MIN: "min"}
 _UNSET, _CPU = timedelta(milliseconds=-1), torch.device("cpu")
-_BARRIER, _UNEVEN = Call(BARRIER), Call(UNEVEN)
 
 
 def _all_reduce(served: Served, xs: Any = None, opts: Any = None, *_: Any, **__: Any) -> Any:
@@ -40,7 +37,7 @@ def _broadcast(served: Served, xs: Any = None, opts: Any = None, *_: Any, **__: 
 
 def _all_gather(served: Served, out: Any = None, x: Any = None, opts: Any = None, **_: Any) -> Any:
     if type(opts) is AllgatherOptions:
-        return _replayed(served, opts, x, out, "all_gather", "sum")
+        return _replayed(served, opts, x, out, "all_gather")
 
 
 def _scatter(served: Served, out: Any = None, x: Any = None, opts: Any = None, **_: Any) -> Any:
@@ -48,31 +45,23 @@ def _scatter(served: Served, out: Any = None, x: Any = None, opts: Any = None, *
         return _replayed(served, opts, x, out, "reduce_scatter", _op_of(opts))
 
 
-def _all_to_all(served: Served, *arguments: Any, **_: Any) -> Any:
-    if len(arguments) != 5 or type(arguments[4]) is not dist.AllToAllOptions:
-        return None
-    out, x, out_splits, splits, opts = arguments
-    if _is_direct(served, x) and _is_direct(served, out) and x.dtype is out.dtype:
-        sends = counts_of(served.size, x.shape, tuple(splits))
-        receives = counts_of(served.size, out.shape, tuple(out_splits))
-        if not overlap(x, out):
-            run = served.communicator.bind(_UNEVEN, (), x.dtype, "cpu")
-            return _now(served, opts, x, out, "all_to_all", run, x, out, sends, receives)
+def _all_to_all(served: Served, *given: Any, **_: Any) -> Any:
+    if len(given) == 5 and type(given[4]) is dist.AllToAllOptions and given[2] == given[3] == []:
+        return _replayed(served, given[4], given[1], given[0], "all_to_all")
 
 
 def _barrier(served: Served, opts: Any = None, **_: Any) -> Any:
-    ours = type(opts) is dist.BarrierOptions and served.route and opts.device in (None, _CPU)
-    if ours and not _torch.is_watched():
-        run = served.communicator.bind(_BARRIER, (), torch.uint8, "cpu")
-        return _now(served, opts, None, None, BARRIER, lambda: run(None) or True)
+    if type(opts) is dist.BarrierOptions and opts.device in (None, _CPU):
+        return _replayed(served, opts, TOKEN, TOKEN, "barrier")
 
 
 def _message(title: str) -> Callable[..., Any]:
     def post(served: Served, xs: Any = None, peer: Any = None, tag: Any = None, **_: Any) -> Any:
         usual = type(xs) is list and len(xs) == 1 and type(peer) is type(tag) is int
-        valid = usual and 0 <= peer < served.size and peer != served.rank and 0 <= tag < 1 << 31
-        if valid and _is_direct(served, xs[0]):
-            return served.post(title, xs[0], peer, tag)
+        if usual and 0 <= peer < served.size and peer != served.rank and 0 <= tag < 1 << 31:
+            ordinary = served.courier and type(x := xs[0]) is Tensor and x.layout is torch.strided
+            if ordinary and is_plain(x) and not x.is_conj() and not _torch.is_watched():
+                return served.post(title, x, peer, tag)
 
     return post
 
@@ -82,36 +71,22 @@ def _op_of(opts: Any) -> str | None:
     return "sum" if op == _SUM else _OPS.get(op.op)  # The look-up takes three times as long.
 
 
-def _is_direct(served: Served, x: Any) -> bool:
-    ordinary = served.route and type(x) is Tensor and x.layout is torch.strided
-    return ordinary and is_plain(x) and not x.is_conj() and not _torch.is_watched()
-
-
 def _replayed(
-    served: Served, opts: Any, x: Any, out: Any, title: str, op: Any, root: int = 0
-) -> Any:
-    if isinstance(x, Tensor) and isinstance(out, Tensor):
-        return _now(
-            served, opts, x, out, title, replay, (served.label.number, title, op, root), x, out
-        )
-
-
-def _now(served: Served, opts: Any, x: Any, out: Any, title: str, run: Any, *arguments: Any) -> Any:
-    """Like `Served.run`, for a `run` that takes its own turn, or returns None without running."""
-    if opts.asyncOp or opts.timeout != _UNSET:
+    served: Served, opts: Any, x: Any, out: Any, title: str, op: Any = "sum", root: int = 0
+) -> Finished | None:
+    if opts.asyncOp or opts.timeout != _UNSET or not type(x) is type(out) is Tensor:
         return None
-    served.sequence += 1
-    sizes = ((), (), None) if x is None else ((x.shape,), (out.shape,), x.dtype)
-    entry = recorder.add(served.label, served.sequence, title, *sizes, served.timeout)
+    shapes = () if x is TOKEN else (shape := x.shape, shape if x is out else out.shape)
+    entry = recorder.add(served, title, 1, shapes, x.dtype, None)
     try:
-        ran = run(*arguments) is not None
+        replayed = replay((served.label.number, title, op, root), x, out)
     finally:
         entry[0] = True
-    if not ran:
+    if replayed is None:
         served.sequence -= 1
         return entry.clear()
     work = Finished()
-    work.outputs = [] if out is None else [out]
+    work.outputs = [out] if shapes else []
     return work
 
 

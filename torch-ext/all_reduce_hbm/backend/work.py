@@ -21,6 +21,7 @@ class Finished(dist.Work):
     """A call that has already succeeded."""
 
     outputs: list[Tensor] = []  # noqa: RUF012  (An __init__ would double the cost of making one.)
+    from_cpp = False
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -39,6 +40,8 @@ class Finished(dist.Work):
         return self.outputs
 
     def get_future(self) -> torch.futures.Future:
+        if self.from_cpp and any(x.dtype == torch.float16 for x in self.outputs):
+            return _torch.typed_future(self.result())  # DDP's built-in fp16 hook insists on it.
         # An error must come from a callback: C++ waiters such as DDP do not see set_exception().
         done: torch.futures.Future = torch.futures.Future()
         future = done.then(lambda _: self.result())

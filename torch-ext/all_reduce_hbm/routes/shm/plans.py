@@ -24,8 +24,8 @@ from ..base import (
 
 TYPES = {dtype: code for code, dtype in enumerate((*FLOATS, *INTEGERS))}  # `Type` in kernels.h
 KINDS = (  # `Kind` in engine.h
-    "compare",
-    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"),
+    BARRIER,
+    *("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", UNEVEN),
     "all_reduce_rmsnorm",
 )
 
@@ -38,12 +38,16 @@ FINGERPRINT_BYTES = _FINGERPRINT.size
 
 def plan(call: Call, shape: Shape, dtype: torch.dtype, size: int) -> bytes:
     """The operands of all_reduce_rmsnorm are its weight's dtype and its eps."""
-    rows, parts = math.prod(shape[: call.dim]), size if call.collective in SCATTERING else 1
+    rows, parts = (
+        math.prod(shape[: call.dim]),
+        size if call.collective in (*SCATTERING, UNEVEN) else 1,
+    )
     block = rows, math.prod(shape) // parts * dtype.itemsize // max(rows, 1)
     result_bytes = math.prod(result_shape(call, shape, size)) * dtype.itemsize
     arithmetic = arithmetic_of(dtype, call.op) if "reduce" in call.collective else (0, 0)
     weight_dtype, eps = call.operands or (torch.float32, 0)
     work = *arithmetic, *block, call.root, result_bytes, TYPES[weight_dtype], eps
+    shape = () if call.collective == UNEVEN else shape  # Each rank may have another.
     return _fingerprint(call, shape, dtype, "shm") + _WORK.pack(KINDS.index(call.collective), *work)
 
 

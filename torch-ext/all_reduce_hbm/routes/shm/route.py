@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...errors import FirstFailure
-from ..base import BARRIER, FUSED, UNEVEN, Call, Run, Shape, result_shape
+from ..base import FUSED, UNEVEN, Call, Run, Shape, result_shape
 from ..overlap import OverlappingRoute, Piece
 from . import native, plans
 from .faults import explain_failure
@@ -46,7 +46,7 @@ class ShmRoute(OverlappingRoute):
         self.timeout, self.failure, self._compared = timeout, failure, b""
 
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
-        if call.collective in (BARRIER, UNEVEN, *plans.KINDS[1:-1]):
+        if call.collective in plans.KINDS[:-1]:
             return None
         if call.collective == "all_reduce_rmsnorm" and dtype in _NORMED:
             return None
@@ -59,8 +59,6 @@ class ShmRoute(OverlappingRoute):
             return functools.partial(self._exchange, plans.comparison(call, (), dtype, self.name))
         if call.collective not in plans.KINDS:
             compare = self.comparison(call, shape, dtype, self.name)
-            if call.collective == BARRIER:
-                return lambda x, out: compare()
             fused = self.bind_fused(call, shape, dtype)
             return lambda *tensors: compare() or fused(*tensors)
         plan = plans.plan(call, shape, dtype, self.size)
@@ -123,7 +121,12 @@ class ShmRoute(OverlappingRoute):
     def _exchange(
         self, plan: bytes, x: Tensor, out: Tensor, sends: list[int], receives: list[int]
     ) -> Tensor:
-        spans = _spans(x.element_size(), tuple(sends), tuple(receives))
+        width = x.element_size()
+        spans = b"".join(
+            struct.pack("=QQ", (end - count) * width, count * width)
+            for side in (sends, receives)
+            for count, end in zip(side, itertools.accumulate(side), strict=True)
+        )
         if not self.engine.run_uneven(plan, x.data_ptr(), out.data_ptr(), spans):
             self.fail(plan)
         return out
@@ -187,12 +190,3 @@ class ShmRoute(OverlappingRoute):
     def _wait(self) -> None:
         if not self.engine.wait():
             self.fail(self._compared)
-
-
-@functools.lru_cache(256)
-def _spans(width: int, *sides: tuple[int, ...]) -> bytes:
-    return b"".join(
-        struct.pack("=QQ", (end - count) * width, count * width)
-        for side in sides
-        for count, end in zip(side, itertools.accumulate(side), strict=True)
-    )
