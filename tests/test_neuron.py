@@ -131,6 +131,19 @@ def test_a_group_that_does_not_divide_the_world_goes_through_the_host(on):
     on("nki", 4, three_of_four)
 
 
+def compiles_three_of_four():
+    def step(x):
+        return ar.all_reduce(x, [0, 1, 2])
+
+    if dist.get_rank() < 3:
+        with pytest.raises(RuntimeError, match="cannot compile a collective among 3 ranks"):
+            torch.compile(step, backend="eager")(torch.ones(128, 2).to("neuron"))
+
+
+def test_compiling_a_call_on_such_a_group_says_why_it_cannot(on):
+    on("nki", 4, compiles_three_of_four)
+
+
 def gathers_columns():
     def gather(route, reason, *shape, **options):
         expect(route, reason, shape, collective="all_gather", dim=len(shape) - 1, **options)

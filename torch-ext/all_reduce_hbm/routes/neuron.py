@@ -51,14 +51,16 @@ def wrap_kernels(platform: str) -> None:
 def bind_kernel(name: str, call: Call, shape: Shape, lnc: int, partition: Partition) -> Run:
     from nki.collectives import ReplicaGroup
 
+    # The LNC must index the wrapper: on the kernel itself, many versions ignore it.
+    kernel = launch = wrapped[name][lnc]
+
     def first_launch(*arguments: Any) -> Tensor:
         nonlocal kernel
-        y = _launch_and_wait(name, lnc, arguments)
-        kernel = wrapped[name][lnc]
+        y, kernel = _launch_and_wait(name, lnc, arguments), launch
         return y
 
-    # The LNC must index the wrapper: on the kernel itself, many versions ignore it.
-    kernel = wrapped[name][lnc] if torch.compiler.is_compiling() else first_launch
+    if not torch.compiler.is_compiling():
+        kernel = first_launch
     groups, size = ReplicaGroup([list(group) for group in partition]), len(partition[0])
     result = result_shape(call, shape, size)
     if name == "all_reduce_hbm_kernel":
