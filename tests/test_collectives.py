@@ -1,5 +1,6 @@
 """One meaning on every route: each collective, on each route, at 2, 3 and 4 ranks."""
 
+import inspect
 import random
 
 import pytest
@@ -182,14 +183,15 @@ def group_forms(route):
 
     rank = dist.get_rank()
     xs = [data(peer, (4, 3), kind="exact") for peer in range(4)]
-    backwards = dist.new_group([3, 1, 0], sort_ranks=False)
+    keeps_order = "sort_ranks" in inspect.signature(dist.new_group).parameters  # Not on torch 2.10.
+    backwards = dist.new_group([3, 1, 0], **({"sort_ranks": False} if keeps_order else {}))
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     forms = [
         ([3, 0, 2], [0, 2, 3]),
         ((1, 2), [1, 2]),
         (range(4), [0, 1, 2, 3]),
         ([[3, 0], [1, 2]], [0, 3] if rank in (0, 3) else [1, 2]),
-        (backwards, [3, 1, 0]),
+        (backwards, [3, 1, 0] if keeps_order else [0, 1, 3]),
         (mesh["dp"], [rank % 2, rank % 2 + 2]),
         (mesh["tp"], [rank // 2 * 2, rank // 2 * 2 + 1]),
     ]

@@ -65,7 +65,7 @@ class Pair(Function):
 class AllReduce(Pair):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        grad = grad / ctx.members.size if ctx.call.op == "avg" else grad
+        grad = grad / len(ctx.members.ranks) if ctx.call.op == "avg" else grad
         return CopyToGroup.apply(grad, ctx.members, _as("all_reduce", ctx.call)), None, None
 
 
@@ -89,7 +89,7 @@ class AllGather(Pair):
 class ReduceScatter(Pair):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
-        grad = grad / ctx.members.size if ctx.call.op == "avg" else grad
+        grad = grad / len(ctx.members.ranks) if ctx.call.op == "avg" else grad
         return AllGather.apply(grad, ctx.members, _as("all_gather", ctx.call)), None, None
 
 
@@ -103,7 +103,7 @@ class OwnSlice(Pair):
     @staticmethod
     def forward(ctx: Any, x: Tensor, members: Members, call: Call) -> Tensor:
         ctx.members, ctx.call = members, call
-        length = x.shape[call.dim] // members.size
+        length = x.shape[call.dim] // len(members.ranks)
         return x.narrow(call.dim, members.rank * length, length).clone()
 
     @staticmethod

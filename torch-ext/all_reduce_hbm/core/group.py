@@ -26,6 +26,7 @@ class Members(NamedTuple):
 
     @property
     def size(self) -> int:
+        """Dynamo 2.10 cannot combine this property with a tensor; there, use `len(ranks)`."""
         return len(self.ranks)
 
 

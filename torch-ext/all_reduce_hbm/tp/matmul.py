@@ -104,7 +104,7 @@ class MatmulScatter(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Grads:
         a, b = ctx.saved_tensors
-        grad = grad / ctx.members.size if ctx.op == "avg" else grad
+        grad = grad / len(ctx.members.ranks) if ctx.op == "avg" else grad
         factors = [b.mH] if ctx.needs_input_grad[0] else []
         *grad_a, gathered = GatherMatmul.apply(grad, ctx.members, ctx.dim, True, *factors)
         grad_b = _weight_grad(a, gathered) if ctx.needs_input_grad[1] else None
@@ -210,7 +210,7 @@ def _checked_factors(a: Tensor, bs: Sequence[Tensor]) -> list[Tensor]:
         if b.ndim != 2:
             raise ValueError(f"b must be a matrix, but its shape is {list(b.shape)}")
     factors, device = [a, *bs], a.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+    if not a.is_meta and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
         castable = torch.float32, torch.float16, torch.bfloat16
         factors = [x.to(dtype) if x.dtype in castable else x for x in factors]
