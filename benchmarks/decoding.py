@@ -88,7 +88,9 @@ def llama_cpp(folder: Path, batch: int, options: argparse.Namespace) -> float:
         *("-npp", options.prompt, "-ntg", options.tokens, "-npl", batch),
         *options.llama_cpp_options.split(),
     ]
-    variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    # Its threads stay on their cores and spin, as our ranks do.
+    variables = {**os.environ, "OMP_PROC_BIND": "true", "OMP_WAIT_POLICY": "active"}
+    variables["OMP_NUM_THREADS"] = str(len(CORES))
     output = subprocess.run(
         list(map(str, command)), env=variables, capture_output=True, text=True, check=True
     ).stdout
