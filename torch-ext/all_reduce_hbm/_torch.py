@@ -4,6 +4,7 @@ Each was seen on torch 2.10, 2.12 and 2.13, unless its comment says otherwise.
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -72,6 +73,15 @@ assert_in_graph = torch._assert_async
 def base_of(x: Tensor) -> Tensor:
     return x if x._base is None else x._base
 
+
+# Modules.
+
+# A module's children, its parameters, and its hooks before and after the forward, as dicts.
+insides_of = operator.attrgetter("_modules", "_parameters", "_forward_pre_hooks", "_forward_hooks")
+GLOBAL_FORWARD_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+)
 
 # Process groups and meshes.
 

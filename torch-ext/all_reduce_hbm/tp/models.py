@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch import nn
 
 from ..core.group import Ranks, members_of
-from . import hf
+from . import decode, hf
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .lockstep import Lockstep, equalise, stand_before
 from .modules import combined
@@ -61,6 +61,7 @@ def parallelize(
                 stand_before(each, "generate", lockstep.generate)
             hf.see_whole(each)
             each.register_load_state_dict_pre_hook(check_state)
+    decode.speed_up(model)
     return model
 
 
