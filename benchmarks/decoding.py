@@ -108,9 +108,10 @@ def on_all_cores() -> Iterator[None]:
     os.sched_setaffinity(0, own)
 
 
-def one_round(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, int, float]]:
+def one_round(
+    model: Any, folder: Path, options: argparse.Namespace
+) -> Iterator[tuple[str, int, float]]:
     """Yields a contender, a batch size and its speed."""
-    model = ar.parallelize(MistralForCausalLM.from_pretrained(folder))
     referee = dist.new_group(backend="gloo")  # A rank that waits in it sleeps.
     for batch in options.batches:
         yield "parallelize", batch, tokens_per_second(model, batch, options)
@@ -122,14 +123,15 @@ def one_round(folder: Path, options: argparse.Namespace) -> Iterator[tuple[str, 
                     whole = MistralForCausalLM.from_pretrained(folder)
                     yield "one process", batch, tokens_per_second(whole, batch, options)
         dist.barrier(referee)
+    dist.destroy_process_group(referee)
     # transformers always shards over the world, so each backend has a turn at being the world.
     for backend in ("gloo", "shm") if options.transformers else ():
         dist.destroy_process_group()
         ar.init_process_group(backend)
         config, before = DistributedConfig(tp_size=2), ar.stats()["shm"]
-        model = MistralForCausalLM.from_pretrained(folder, distributed_config=config)
+        theirs = MistralForCausalLM.from_pretrained(folder, distributed_config=config)
         for batch in options.batches:
-            yield f"transformers TP on {backend}", batch, tokens_per_second(model, batch, options)
+            yield f"transformers TP on {backend}", batch, tokens_per_second(theirs, batch, options)
         assert (ar.stats()["shm"] > before) == (backend == "shm")
 
 
@@ -155,9 +157,11 @@ def main() -> None:
             whole.save_pretrained(own_folder)
             if options.llama_cpp:
                 write_gguf(whole, folders[0] / "model.gguf")
+            os.sync()  # Else the files are written out during the first round.
         dist.broadcast_object_list(folders)
+        model = ar.parallelize(MistralForCausalLM.from_pretrained(folders[0]))
         for _ in range(options.rounds):
-            for name, batch, speed in one_round(folders[0], options):
+            for name, batch, speed in one_round(model, folders[0], options):
                 speeds[batch, name].append(speed)
         dist.barrier()
     for (batch, name), own in sorted(speeds.items(), key=lambda item: item[0][0]):
