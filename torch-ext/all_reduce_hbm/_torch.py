@@ -59,6 +59,18 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+def mark_backward_calls(op: Any) -> None:
+    """torch 2.10 takes an ordered effect in a Function's backward for part of the forward graph."""
+
+    def marked(mode: Any, *arguments: Any) -> Any:
+        if torch._C._current_graph_task_id() != -1:
+            torch.fx.traceback.get_current_meta().setdefault("partitioner_tag", "is_backward")
+        return mode.__torch_dispatch__(*arguments)
+
+    if torch.__version__ < "2.12":
+        op.register_torch_dispatch(torch._subclasses.functional_tensor.FunctionalTensorMode, marked)
+
+
 # Tensors.
 
 is_zero_tensor = Tensor._is_zerotensor

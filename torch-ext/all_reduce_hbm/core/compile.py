@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._torch import FakeTensor, constant_when_compiled, is_tracing
+from .._torch import FakeTensor, constant_when_compiled, is_tracing, mark_backward_calls
 from ..routes import neuron, neuron_setup
 from ..routes.base import Call, LocalRoute, Partition, Shape, result_shape
 from ..routes.dist import HostRoute
@@ -47,6 +47,7 @@ def ordered_op(function: Callable[..., Any]) -> Any:
     op = torch.library.custom_op(f"{NAMESPACE}::{function.__name__}", function, mutates_args=())
     if hasattr(op, "register_effect"):  # On an older torch, `doctor` must still start.
         op.register_effect(torch.library.EffectType.ORDERED)
+    mark_backward_calls(op)
     return op
 
 
