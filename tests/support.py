@@ -9,10 +9,15 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 BIN = Path(sys.executable).parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 MPIRUN = (BIN / "mpirun", "--oversubscribe", *["--allow-run-as-root"] * (os.geteuid() == 0))
+
+# The second name is the only one before torch 2.13, and deprecated from then on.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def command(*words, env=None, cwd=None, status=0, deadline=300):

@@ -12,7 +12,7 @@ import torch.distributed._functional_collectives as funcol
 import all_reduce_hbm as ar
 from oracle import answer, assert_same, data, reduced
 from ranks import Ranks
-from support import taking
+from support import all_gather_single, reduce_scatter_single, taking
 
 
 def inputs(shape=(12, 2), dtype=torch.float32, seed=0, kind="exact"):
@@ -48,11 +48,11 @@ def every_form(route, async_op):
                 assert y._version == fresh(x)._version
                 finish(dist.broadcast(y := fresh(x), size - 1, **options))
                 assert_same(y, xs[-1])
-                finish(dist.all_gather_single(y := fresh(x.repeat(size, 1)), fresh(x), **options))
+                finish(all_gather_single(y := fresh(x.repeat(size, 1)), fresh(x), **options))
                 assert_same(y, expected["all_gather"])
                 finish(dist.all_gather(ys := [fresh(x) for _ in xs], x, **options))
                 assert_same(torch.cat(ys), expected["all_gather"])
-                finish(dist.reduce_scatter_single(y := fresh(x[: 12 // size]), fresh(x), **options))
+                finish(reduce_scatter_single(y := fresh(x[: 12 // size]), fresh(x), **options))
                 assert_same(y, expected["reduce_scatter"])
                 finish(
                     dist.reduce_scatter(y := fresh(x[: 12 // size]), list(x.chunk(size)), **options)
@@ -92,9 +92,9 @@ def coalesced_and_functional():
         assert_same(ys[1], reduced(xs, "max")[:3])
         gathered, parts = [x.repeat(size, 1) for _ in ys], [x[:4].clone() for _ in ys]
         with dist._coalescing_manager():
-            [dist.all_gather_single(y, x) for y in gathered]
+            [all_gather_single(y, x) for y in gathered]
         with dist._coalescing_manager(async_ops=True) as manager:
-            [dist.reduce_scatter_single(y, x) for y in parts]
+            [reduce_scatter_single(y, x) for y in parts]
         manager.wait()
         assert_same(gathered[1], torch.cat(xs))
         assert_same(parts[1], answer("reduce_scatter", xs, rank))
@@ -105,9 +105,9 @@ def coalesced_and_functional():
     for run, expected in [
         (lambda: funcol.all_reduce(x, "avg", world), reduced(xs, "avg")),
         (lambda: funcol.all_reduce_coalesced([x, x], "sum", world)[1], reduced(xs)),
-        (lambda: funcol.all_gather_single(x, 0, world), torch.cat(xs)),
+        (lambda: funcol.all_gather_tensor(x, 0, world), torch.cat(xs)),
         (
-            lambda: funcol.reduce_scatter_single(x, "sum", 0, world),
+            lambda: funcol.reduce_scatter_tensor(x, "sum", 0, world),
             answer("reduce_scatter", xs, rank),
         ),
         (lambda: funcol.all_to_all_single(x, None, None, world), answer("all_to_all", xs, rank)),
@@ -126,14 +126,14 @@ def aliased():
     rank, size, xs = inputs((300_000,))
     for _ in range(2):
         whole = xs[rank].repeat(size)
-        dist.all_gather_single(whole, whole.chunk(size)[rank])
+        all_gather_single(whole, whole.chunk(size)[rank])
         assert_same(whole, torch.cat(xs))
         whole = xs[rank].repeat(size)
-        dist.all_gather_single(whole, whole.chunk(size)[0])
+        all_gather_single(whole, whole.chunk(size)[0])
         assert_same(whole, torch.cat(xs))
         for place in (rank, 0):
             whole = xs[rank].clone()
-            dist.reduce_scatter_single(whole.chunk(size)[place], whole)
+            reduce_scatter_single(whole.chunk(size)[place], whole)
             assert_same(whole.chunk(size)[place], answer("reduce_scatter", xs, rank))
         dist.all_to_all_single(whole := xs[rank].clone(), whole)
         assert_same(whole, answer("all_to_all", xs, rank))
@@ -196,7 +196,7 @@ def the_rest():
         assert_same(y + 0, xs[0] * xs[1] + 0)
         dist.all_reduce(sparse := x.to_sparse())
         assert_same(sparse.to_dense(), reduced(xs))
-        dist.reduce_scatter_single(y := x[:6].clone(), x, dist.ReduceOp.PRODUCT)
+        reduce_scatter_single(y := x[:6].clone(), x, dist.ReduceOp.PRODUCT)
         assert_same(y + 0, (xs[0] * xs[1]).chunk(2)[rank] + 0)
     with taking("shm"):
         dist.gather(x, ys := [x.clone() for _ in xs] if rank == 0 else None)
@@ -211,8 +211,8 @@ def the_rest():
         dist.all_gather_object(objects := [None, None], {"rank": rank})
     assert objects == [{"rank": 0}, {"rank": 1}]
     for bad, message in [
-        (lambda: dist.all_gather_single(x.clone(), x), "expected a tensor of 48"),
-        (lambda: dist.all_gather_single(x, x), "expected a tensor of 48"),
+        (lambda: all_gather_single(x.clone(), x), "expected a tensor of 48"),
+        (lambda: all_gather_single(x, x), "expected a tensor of 48"),
         (lambda: dist.all_gather([x], x), "1 tensors for 2 ranks"),
         (lambda: dist.all_to_all_single(x.clone(), x, [5, 5], [6, 6]), "does not split 12"),
     ]:

@@ -12,7 +12,7 @@ import all_reduce_hbm as ar
 import hosts
 from oracle import COLLECTIVES, answer, assert_same, bits, data
 from ranks import Ranks, my_rank
-from support import require, taking
+from support import all_gather_single, reduce_scatter_single, require, taking
 from test_collectives import random_cases, run_case, special_values
 
 
@@ -46,9 +46,9 @@ def everything():
     with taking("staged"):
         dist.all_reduce(y := xs[rank].clone(), async_op=True).wait()
         assert_same(y, answer("all_reduce", xs, rank))
-        dist.all_gather_single(y := xs[0].repeat(size), xs[rank])
+        all_gather_single(y := xs[0].repeat(size), xs[rank])
         assert_same(y, torch.cat(xs))
-        dist.reduce_scatter_single(y := torch.empty(5), xs[rank])
+        reduce_scatter_single(y := torch.empty(5), xs[rank])
         assert_same(y, answer("reduce_scatter", xs, rank))
         rounded = ar.all_reduce(data(rank, (50_000,), torch.bfloat16))
     with taking("dist"):
