@@ -287,8 +287,10 @@ def times_out():
     if dist.get_rank() == 0:
         with pytest.raises(ar.CollectiveTimeoutError, match="waited 1 s for rank 1"):
             dist.all_reduce(torch.ones(1), group=first)
+        options = dist.BarrierOptions()
+        options.timeout = timedelta(seconds=0.3)
         with pytest.raises(ar.CollectiveTimeoutError, match=r"0\.3 s"):
-            dist.barrier(second, timeout=timedelta(seconds=0.3))
+            second.barrier(options).wait()
     dist.barrier()
     if dist.get_rank() == 1:
         return
