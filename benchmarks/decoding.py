@@ -125,8 +125,11 @@ def one_round(
         dist.barrier(referee)
     dist.destroy_process_group(referee)
     # transformers always shards over the world, so each backend has a turn at being the world.
-    for backend in ("gloo", "shm") if options.transformers else ():
+    # gloo is faster if its threads may use any core.
+    turns = {"gloo": CORES, "shm": os.sched_getaffinity(0)} if options.transformers else {}
+    for backend, cores in turns.items():
         dist.destroy_process_group()
+        os.sched_setaffinity(0, cores)
         ar.init_process_group(backend)
         config, before = DistributedConfig(tp_size=2), ar.stats()["shm"]
         theirs = MistralForCausalLM.from_pretrained(folder, distributed_config=config)
