@@ -66,7 +66,7 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, CONFIG.num_hidden_layers)
     for key, weight in model.state_dict().items():
-        name = names.get_name(key, try_suffixes=[".weight"])
+        name: Any = names.get_name(key, try_suffixes=[".weight"])
         if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, not halves.
             weight = weight.unflatten(0, (-1, 2, CONFIG.head_dim // 2)).transpose(1, 2)
             weight = weight.flatten(0, 2)
