@@ -32,6 +32,9 @@ def start(count: int, arguments: Sequence[str]) -> int:
 
 def join(**options: Any) -> torch.device:
     """Initialise torch.distributed, and return this rank's device."""
+    if sys.stdout is sys.__stdout__:  # torch 2.10's gloo would print into the report.
+        sys.stdout = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
     init_process_group(**options)
     return torch.device({"neuron": "neuron", "nccl": "cuda"}.get(dist.get_backend(), "cpu"))
 
