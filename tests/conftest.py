@@ -74,7 +74,7 @@ def on_stand_in(tmp_path):
     (entry / "METADATA").write_text("Name: stand-in\nVersion: 0\n")
     (entry / "entry_points.txt").write_text("[torch.backends]\nneuron = autoload:load\n")
     (tmp_path / "autoload.py").write_text("def load():\n    import torch_neuronx\n")
-    return {"PYTHONPATH": f"{tmp_path}:{STAND_IN}"}
+    return {"PYTHONPATH": f"{tmp_path}:{STAND_IN}:{ROOT / 'torch-ext'}"}
 
 
 @pytest.fixture(scope="session")
