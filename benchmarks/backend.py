@@ -5,31 +5,40 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import timeit
+import uuid
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg
 
 import all_reduce_hbm as ar
-from all_reduce_hbm.cli import ranks
+from all_reduce_hbm.cli import mpi, ranks
 from harness import join, medians, say
 
 ROUNDS = 15
 
 
 def messages() -> None:
-    """Half a round trip. gloo is called on its backend object, which spares it our operators."""
+    """Half a round trip. gloo is called on its backend object, which spares it PyTorch's layer.
+
+    The ranks are not pinned, since gloo's own thread would have to share its rank's core.
+    """
     if "OMPI_COMM_WORLD_SIZE" not in os.environ:
-        mpirun = [str(ranks.find_mpirun()), "--bind-to", "none", "-n", "2", "--allow-run-as-root"]
-        sys.exit(subprocess.call([*mpirun, sys.executable, *sys.argv]))
+        launcher = [*mpi.launch_words("openmpi"), "-n", "2"]
+        sys.exit(subprocess.call([*launcher, sys.executable, *sys.argv]))
     from mpi4py import MPI
 
-    ranks.join()
-    referee, world = dist.new_group(backend="gloo"), MPI.COMM_WORLD
+    world = MPI.COMM_WORLD
+    store = dist.FileStore(world.bcast(f"{tempfile.gettempdir()}/{uuid.uuid4()}"), 2)
+    dist.init_process_group("shm", store=store, rank=world.rank, world_size=2)
+    referee = dist.new_group(backend="gloo")
     gloo: Any = referee._get_backend(torch.device("cpu"))
-    ours: Any = dist.group.WORLD
     peer = 1 - dist.get_rank()
 
     def trip(send: Callable[[], object], receive: Callable[[], object]) -> Callable[[], object]:
@@ -39,14 +48,10 @@ def messages() -> None:
     def contenders(x: torch.Tensor) -> dict[str, Callable[[], object]]:
         array = x.numpy()
         return {
-            "dist.send": trip(lambda: dist.send(x, peer), lambda: dist.recv(x, peer)),
-            **{
-                name: trip(
-                    lambda group=group: group.send([x], peer, 0).wait(),  # type: ignore[misc]
-                    lambda group=group: group.recv([x], peer, 0).wait(),  # type: ignore[misc]
-                )
-                for name, group in {"group.send": ours, "gloo": gloo}.items()
-            },
+            "ours": trip(lambda: dist.send(x, peer), lambda: dist.recv(x, peer)),
+            "gloo": trip(
+                lambda: gloo.send([x], peer, 0).wait(), lambda: gloo.recv([x], peer, 0).wait()
+            ),
             "Open MPI": trip(lambda: world.Send(array, peer), lambda: world.Recv(array, peer)),
         }
 
@@ -56,17 +61,7 @@ def messages() -> None:
 
 
 def overhead() -> None:
-    """A 4 KiB call directly, through the backend, and on a group whose methods do nothing."""
-    referee = join()
-
-    class Idle(dist.ProcessGroup):
-        def nothing(self, *_: object, **__: object) -> None:
-            pass
-
-        allreduce = broadcast = all_gather_single = nothing  # type: ignore[assignment]
-        reduce_scatter_single = all_to_all_single = nothing  # type: ignore[assignment]
-
-    idle = Idle(dist.get_rank(), 2)  # type: ignore[call-arg]
+    """A 4 KiB call directly, through the backend, and on torch's own backend that does nothing."""
     x, y, half, double = (torch.zeros(count) for count in (1024, 1024, 512, 2048))
     cases: dict[str, tuple[Callable[[], object], Callable[[Any], object]]] = {
         "all_reduce": (lambda: ar.all_reduce(x, out=x), lambda g: dist.all_reduce(x, group=g)),
@@ -78,14 +73,17 @@ def overhead() -> None:
         ),
         "all_to_all": (lambda: ar.all_to_all(x), lambda g: dist.all_to_all_single(y, x, group=g)),
     }
+    idle = {}
+    if "RANK" in os.environ:  # First, while the operators are still torch's own.
+        dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
+        for name, (_, through) in cases.items():
+            turns = timeit.repeat(partial(through, dist.group.WORLD), number=1000, repeat=ROUNDS)
+            idle[name] = statistics.median(turns) / 1000
+        dist.destroy_process_group()
+    referee = join()
     for name, (direct, through) in cases.items():
-        world = dist.group.WORLD
-        runs = {
-            "direct": direct,
-            "backend": lambda run=through, group=world: run(group),
-            "PyTorch's own layer": lambda run=through: run(idle),
-        }
-        times = medians(runs, ROUNDS, referee)  # type: ignore[arg-type]
+        runs = {"direct": direct, "backend": partial(through, dist.group.WORLD)}
+        times = {**medians(runs, ROUNDS, referee), "PyTorch alone": idle[name]}
         say(f"{name}: " + ", ".join(f"{n} {t * 1e6:.1f} us" for n, t in times.items()))
 
 

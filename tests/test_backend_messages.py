@@ -159,9 +159,9 @@ def rooted(route):
             assert_same(y, reduced(xs, "max") if mine else xs[rank])
 
 
-def only_the_root_is_waited_for():
+def only_the_root_is_waited_for(route):
     rank, x = dist.get_rank(), torch.ones(1)
-    with taking("shm"):
+    with taking(route):
         if rank == 2:
             dist.recv(x, 1)
         dist.gather(x * rank, ys := [x.clone() for _ in range(3)] if rank == 0 else None)
@@ -172,7 +172,13 @@ def only_the_root_is_waited_for():
 
 def test_gather_scatter_and_reduce(on):
     on("backend", 3, rooted, "shm")
-    on("backend", 3, only_the_root_is_waited_for)
+    on("backend", 3, only_the_root_is_waited_for, "shm")
+
+
+def test_they_all_work_without_a_segment():
+    with Ranks(3, "shm", {"ALL_REDUCE_HBM_ROUTE": "dist"}) as ranks:
+        ranks.run(rooted, "dist")
+        ranks.run(only_the_root_is_waited_for, "dist")
 
 
 WAITS = {

@@ -78,6 +78,31 @@ def test_make_fx_comm_debug_mode_and_tensors_without_data(on):
     on("backend", 2, traced)
 
 
+def compiled():
+    from torch._dynamo.testing import CompileCounter
+
+    def step(x, group):
+        ys = calls(x * 2, group)
+        dist.barrier(group)
+        dist.reduce(ys[0], 0, group=group, async_op=True).wait()
+        return [y + 1 for y in ys[1:]]
+
+    x, frames = data(dist.get_rank(), (4,), kind="exact"), []
+    with beside_gloo() as groups:
+        expected = step(x, groups[1])
+        for group, routes in zip(groups, (["shm"], []), strict=True):
+            torch.compiler.reset()
+            run = torch.compile(step, backend=(counter := CompileCounter()))
+            with taking(*routes):
+                assert_close([run(x, group), run(x, group)], [expected] * 2)
+            frames.append(counter.frame_count)
+    assert frames[0] == frames[1]  # None of the backend's own code has been compiled.
+
+
+def test_calls_at_and_between_graph_breaks(on):
+    on("backend", 2, compiled)
+
+
 def recorded():
     x = torch.ones(4)
     with beside_gloo() as (ours, gloo):

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -133,5 +134,6 @@ def transformers_tp(folder):
     assert torch.equal(generated, whole.generate(tokens(0), max_new_tokens=8))
 
 
+@pytest.mark.slow
 def test_transformers_tensor_parallelism(on, tmp_path):
     on("backend", 2, transformers_tp, tmp_path)

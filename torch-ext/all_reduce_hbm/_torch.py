@@ -145,16 +145,7 @@ ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = (
 SOURCE_RANK, SEQUENCE_NUMBER = "_source_rank", "_get_sequence_number_for_group"
 BACKEND_NAME = "_get_backend_name"
 _native = torch._C._distributed_c10d
-_tracks_works = _native._allow_inflight_collective_as_graph_input
-
-
-def is_watched() -> bool:
-    """Whether anything may need to see a collective pass the dispatcher."""
-    return (
-        _python_dispatch._is_in_torch_dispatch_mode
-        or profiler._is_profiler_enabled
-        or _tracks_works()
-    )
+tracks_works = _native._allow_inflight_collective_as_graph_input
 
 
 def schema_of(operator: Any) -> tuple[list[str], int]:
@@ -171,7 +162,9 @@ def python_kernel(name: str, key: str) -> Any:
 def with_cpu_backend_as_cuda(group: ProcessGroup) -> ProcessGroup:
     alias = ProcessGroup(group.rank(), group.size())  # type: ignore[call-arg]
     alias.bound_device_id = group.bound_device_id  # It is passed on to the backend.
-    alias._register_backend(torch.device("cuda"), ProcessGroup.CUSTOM, backend_of(group, "cpu"))
+    alias._register_backend(
+        torch.device("cuda"), ProcessGroup.BackendType.CUSTOM, backend_of(group, "cpu")
+    )
     return alias
 
 
@@ -195,7 +188,7 @@ def on_new_timeout(callback: Callable[[Any, timedelta], None]) -> None:
     _after(dist.ProcessGroupGloo, "_set_default_timeout", callback)
 
 
-def _after(owner: Any, name: str, callback: Callable[..., None]) -> None:
+def _after(owner: Any, name: str, callback: Callable[..., Any]) -> None:
     first = getattr(owner, name)
     setattr(owner, name, lambda *arguments: first(*arguments) or callback(*arguments))
 
@@ -222,6 +215,6 @@ def profile_until(ended: torch.futures.Future, name: str, inputs: list[Tensor]) 
     torch.ops.profiler._call_end_callbacks_on_jit_fut(event, ended)
 
 
-def typed_future(tensors: list[Tensor]) -> torch.futures.Future:
+def typed_future(tensors: list[Tensor]) -> Any:
     """A finished future whose value C++ sees as a list of tensors, not as a Python object."""
     return torch._C.fork(lambda: tensors)

@@ -109,7 +109,7 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
             works.append(work)
         elif isinstance(work, Finished):
             work.from_cpp = True
-        boxed = (_HOLDER.hold(work) if works is None or _torch.is_watched() else work).boxed()
+        boxed = _HOLDER.hold(work).boxed()
         return boxed if returns == 1 else (arguments[0], boxed)
 
     return kernel
@@ -126,7 +126,7 @@ class _Holder(ProcessGroup):
         return ProcessGroup.barrier(self, dist.BarrierOptions())
 
 
-_HOLDER = _Holder(0, 1)  # type: ignore[call-arg, arg-type]
+_HOLDER = _Holder(0, 1)  # type: ignore[call-arg]
 
 
 class _Override:
@@ -177,7 +177,7 @@ def _monitored(original: Callable[..., None]) -> Callable[..., None]:
     def monitored_barrier(
         group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
     ) -> None:
-        ours = group or dist.group.WORLD
+        ours: Any = group or dist.group.WORLD
         if id(ours) not in SERVED or dist.get_backend(ours) == "gloo":
             return original(group, timeout, wait_all_ranks)
         if isinstance(timeout, float):

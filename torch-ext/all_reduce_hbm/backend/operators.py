@@ -51,8 +51,10 @@ def start(
         for x in (*inputs, *outputs)
     )
     action = ours and prepare(served, call, *tensors, *splits)
+    # gloo makes its own profiler events.
+    profiled = recorder.profiled(served.label, title, inputs) if action else lambda: None
     action = action or partial(_by_gloo, served, call, by_gloo, tensors, outputs)
-    return served.run(title, inputs, outputs, action, *timing)
+    return served.run(title, inputs, outputs, action, profiled, *timing)
 
 
 def _each(served: Served, call: Call, outs: Any, xs: Any = None) -> Action:
@@ -62,7 +64,7 @@ def _each(served: Served, call: Call, outs: Any, xs: Any = None) -> Action:
         if call.collective in ("all_gather", "reduce_scatter"):
             small, large = (x, out) if call.collective == "all_gather" else (out, x)
             _check(call, small, [large], served.size * small.numel())
-    return lambda: [_transfer(served, call, x, out) for x, out in zip(xs, outs, strict=True)]
+    return partial(_transfer, served, [call] * len(xs), xs, outs)
 
 
 def _only(served: Served, call: Call, xs: Tensors) -> Action:
@@ -72,7 +74,7 @@ def _only(served: Served, call: Call, xs: Tensors) -> Action:
 def _reduce(served: Served, call: Call, xs: Tensors) -> Action:
     if len(xs) != 1:
         return None
-    return partial(_transfer, served, call, xs[0], xs[0] if served.rank == call.root else None)
+    return partial(_transfer, served, [call], xs, xs if served.rank == call.root else [None])
 
 
 def _all_gather(served: Served, call: Call, lists: list[Tensors], xs: Tensors) -> Action:
@@ -100,12 +102,10 @@ def _reduce_scatter(served: Served, call: Call, outs: Tensors, lists: list[Tenso
     _check(call, out, xs, None, served.size)
     _check(call, out, [xs[served.rank]], out.numel())
     if all(x.numel() == out.numel() for x in xs):
-        return lambda: _transfer(served, call, _joined(xs), out)
+        return lambda: _transfer(served, [call], [_joined(xs)], outs)
     calls = [Call("all_reduce", call.op, root=root) for root in range(served.size)]
-    return lambda: [
-        _transfer(served, call, x, out if call.root == served.rank else None)
-        for call, x in zip(calls, xs, strict=True)
-    ]
+    kept = [out if root == served.rank else None for root in range(served.size)]
+    return partial(_transfer, served, calls, xs, kept)
 
 
 def _all_to_all_single(
@@ -170,7 +170,7 @@ def _message(
         counts["dist"] += 1
         served.sequence += 1
         return by_gloo(xs)  # On one host, it only raises its error.
-    profiled = recorder.profiled(f"{served.label.backend}:{title}", xs)
+    profiled = recorder.profiled(served.label, title, xs)
     work: Any = served.post(title, plain(xs[0]), next(iter(peer.values()), -1), tag)
     if work is SENT:
         profiled()
@@ -208,14 +208,16 @@ def _run(served: Served, call: Call, x: Tensor, out: Tensor | None = None) -> Te
     return served.communicator.bind(call, x.shape, x.dtype, "cpu")(x, out)
 
 
-def _transfer(served: Served, call: Call, x: Tensor, out: Tensor | None) -> None:
-    request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
-    if out is None or not writable(out):
-        _assign([] if out is None else [out], _run(served, call, plain(x).view(-1)))
-    elif replay(request, x, out) is None:
-        with torch.inference_mode(out.is_inference()):
-            _run(served, call, plain(x).view(-1), out.data.view(-1))
-        remember(request, served.communicator, call, x, out)
+def _transfer(served: Served, calls: list[Call], xs: Tensors, outs: Sequence[Any]) -> None:
+    """An output of None is dropped."""
+    for call, x, out in zip(calls, xs, outs, strict=True):
+        request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
+        if out is None or not writable(out):
+            _assign([] if out is None else [out], _run(served, call, plain(x).view(-1)))
+        elif replay(request, x, out) is None:
+            with torch.inference_mode(out.is_inference()):
+                _run(served, call, plain(x).view(-1), out.data.view(-1))
+            remember(request, served.communicator, call, x, out)
 
 
 def _exchange(served: Served, x: Tensor, outs: Tensors, sends: Any, receives: Any) -> None:

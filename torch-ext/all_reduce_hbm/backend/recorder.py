@@ -8,9 +8,9 @@ import itertools
 import json
 import os
 import pickle
-import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from threading import get_ident
 from time import time_ns
 from typing import Any, NamedTuple
@@ -51,15 +51,19 @@ def add(group: Any, title: str, inputs: int, shapes: Any, dtype: Any, seconds: A
     return entry
 
 
-def profiled(name: str, inputs: list[Tensor]) -> Callable[[], None]:
+def profiled(group: Label, title: str, inputs: list[Tensor]) -> Callable[[], None]:
     """Start a profiler event, and return what ends it."""
     if not _torch.is_profiling():
         return lambda: None
     # Calls overlap, and the profiler only allows that for events that end on another thread.
     ended: torch.futures.Future = torch.futures.Future()
-    _torch.profile_until(ended, name, inputs)
-    thread = threading.Thread(target=ended.set_result, args=(None,))
-    return lambda: thread.start() or thread.join()
+    _torch.profile_until(ended, f"{group.backend}:{title}", inputs)
+
+    def end() -> None:
+        with ThreadPoolExecutor() as thread:
+            thread.submit(ended.set_result, None)
+
+    return end
 
 
 def amended(text: bytes, is_json: bool, listed: bool, only_active: bool) -> bytes:

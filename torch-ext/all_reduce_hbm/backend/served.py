@@ -53,6 +53,7 @@ class Served:
         inputs: list[Tensor],
         outputs: list[Tensor],
         action: Callable[[], object],
+        profiled: Callable[[], None],
         async_op: bool = True,
         timeout: int = -1,
     ) -> Finished:
@@ -60,7 +61,6 @@ class Served:
         seconds = timeout / 1000 if timeout > 0 else None
         shapes, dtype = [x.shape for x in inputs + outputs], (inputs or outputs or [TOKEN])[0].dtype
         entry = recorder.add(self, title, len(inputs), shapes, dtype, seconds)
-        profiled = recorder.profiled(f"{self.label.backend}:{title}", inputs)
 
         def job(_: object = self.communicator.owner()) -> None:  # It keeps the group alive.
             try:

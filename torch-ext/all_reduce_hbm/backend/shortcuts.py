@@ -15,8 +15,7 @@ from torch.distributed import ReduceOp
 from torch.distributed.distributed_c10d import AllgatherOptions
 
 from .. import _torch
-from ..core.replay import replay
-from ..core.tensors import is_plain
+from ..core.replay import key, replay
 from . import recorder
 from .served import TOKEN, Served
 from .work import Finished
@@ -58,10 +57,9 @@ def _barrier(served: Served, opts: Any = None, **_: Any) -> Any:
 def _message(title: str) -> Callable[..., Any]:
     def post(served: Served, xs: Any = None, peer: Any = None, tag: Any = None, **_: Any) -> Any:
         usual = type(xs) is list and len(xs) == 1 and type(peer) is type(tag) is int
-        if usual and 0 <= peer < served.size and peer != served.rank and 0 <= tag < 1 << 31:
-            ordinary = served.courier and type(x := xs[0]) is Tensor and x.layout is torch.strided
-            if ordinary and is_plain(x) and not x.is_conj() and not _torch.is_watched():
-                return served.post(title, x, peer, tag)
+        valid = usual and 0 <= peer < served.size and peer != served.rank and 0 <= tag < 1 << 31
+        if valid and served.courier and key(None, x := xs[0]) and not x.is_conj():
+            return None if _torch.tracks_works() else served.post(title, x, peer, tag)
 
     return post
 
@@ -84,7 +82,8 @@ def _replayed(
         entry[0] = True
     if replayed is None:
         served.sequence -= 1
-        return entry.clear()
+        entry.clear()
+        return None
     work = Finished()
     work.outputs = [out] if shapes else []
     return work

@@ -68,7 +68,7 @@ def _new_communicator(members: Members) -> Communicator:
     weakref.finalize(owner, release_destroyed).atexit = False
     if members.name and owner in built_in:
         return built_in[owner]
-    store = store_of(owner)
+    store: Any = store_of(owner)
     timeout = timeout_of(group or owner) or store.timeout
     return Communicator(members, owner, store, timeout.total_seconds())
 

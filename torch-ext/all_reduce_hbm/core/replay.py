@@ -43,6 +43,8 @@ _replays = _new_replays()
 
 # replay(request, x, out=None, residual=None, weight=None) -> the result, or None
 replay: Callable[..., Any] = _replays.run if _replays else lambda *_: None
+# key(request, x) is None unless the core can read `x`, and nothing in torch is watching.
+key: Callable[..., bytes | None] = _replays.key if _replays else lambda *_: None
 count: Callable[[], int] = _replays.count if _replays else int
 
 
@@ -68,12 +70,12 @@ def remember(
     if not _replays or communicator.members.size == 1 or call.collective not in plans.KINDS:
         return
     route, shm = (agreement := communicator.agreement()).route, agreement.shm
-    if route is not shm or x.is_complex() or not (key := _replays.key(request, x, out, *operands)):
+    if route is not shm or x.is_complex() or not (text := key(request, x, out, *operands)):
         return
     shape, turns = result_shape(call, x.shape, shm.size), communicator.turns
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     _replays.remember(
-        key=key,
+        key=text,
         engine=shm.engine,
         plan=plans.plan(call, x.shape, x.dtype, shm.size),
         layout=(shape, strides, x.dtype),

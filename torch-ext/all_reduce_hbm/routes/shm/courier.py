@@ -39,7 +39,8 @@ class Courier:
         route.failure.repeat()
         where = f"rank {route.ranks[route.rank]}, in a {what} of group {route.ranks}"
         if outcome is None:
-            self._fail(explain_fault(where, *self.core.failure(), route.ranks, seconds))
+            fault, reporter, flags = self.core.failure()
+            self._fail(explain_fault(where, fault, reporter, flags, route.ranks, seconds))
         self._fail(
             MismatchError(
                 f"{where}: rank {route.ranks[outcome[0]]} sends {outcome[1]} bytes to a tensor of "

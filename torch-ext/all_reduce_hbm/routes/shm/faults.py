@@ -63,7 +63,8 @@ def explain_fault(
     if fault == _TIMEOUT:
         return CollectiveTimeoutError(
             f"{where}: rank {ranks[reporter]} waited {timeout:g} s for {blamed}. Check that every "
-            "member makes this call; if it is just slow, raise ALL_REDUCE_HBM_TIMEOUT."
+            "member makes this call; if it is just slow, raise the timeout of the process group, "
+            "or ALL_REDUCE_HBM_TIMEOUT."
         )
     if fault == _ABANDONED:
         return PeerLostError(
