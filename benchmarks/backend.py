@@ -21,7 +21,7 @@ import all_reduce_hbm as ar
 from all_reduce_hbm.cli import mpi, ranks
 from harness import join, medians, say
 
-ROUNDS = 15
+ROUNDS = 31
 
 
 def messages() -> None:

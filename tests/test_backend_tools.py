@@ -99,6 +99,7 @@ def compiled():
     assert frames[0] == frames[1]  # None of the backend's own code has been compiled.
 
 
+@pytest.mark.slow
 def test_calls_at_and_between_graph_breaks(on):
     on("backend", 2, compiled)
 

@@ -143,9 +143,17 @@ ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL = (
 # What the backend needs to stand in for gloo.
 
 SOURCE_RANK, SEQUENCE_NUMBER = "_source_rank", "_get_sequence_number_for_group"
-BACKEND_NAME = "_get_backend_name"
 _native = torch._C._distributed_c10d
 tracks_works = _native._allow_inflight_collective_as_graph_input
+
+
+def opaque(function: _Function) -> _Function:
+    """`torch.compiler.disable`, without its import of Dynamo or its cost for each call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
 
 
 def schema_of(operator: Any) -> tuple[list[str], int]:

@@ -40,6 +40,7 @@ def serve_new_groups() -> set[object]:
     """Return a set for the names of the groups to serve, each once torch has finished making it."""
     wanted: set[object] = set()
 
+    @_torch.opaque
     def adopt(group: ProcessGroup) -> None:
         if not wanted or id(group) in SERVED or not _torch.cpu_gloo(group):
             return
@@ -69,8 +70,7 @@ def _install() -> torch.library.Library:
     _Override("shutdown", lambda served, method: (served.close(), method())[1])
     _Override("abort", lambda served, method: (served.communicator.abandon(), method())[1])
     _Override(_torch.SEQUENCE_NUMBER, lambda served, _: served.sequence)
-    for name in ("name", _torch.BACKEND_NAME):
-        _Override(name, lambda served, method: method().replace("gloo", served.label.backend))
+    _Override("name", lambda served, method: method().replace("gloo", served.label.backend))
     _Override("set_timeout", lambda served, method, timeout: (method(timeout), served.follow())[0])
     _torch.on_new_timeout(_follow_timeout)
     dist.monitored_barrier = distributed_c10d.monitored_barrier = _monitored(dist.monitored_barrier)
@@ -94,6 +94,7 @@ def _kernel(name: str, key: str) -> Callable[..., Any]:
             _aliases[group] = _torch.with_cpu_backend_as_cuda(group).boxed()
         return operator.redispatch(twin, *arguments[:at], _aliases[group], *arguments[at + 1 :])
 
+    @_torch.opaque
     def kernel(keys: Any, *arguments: Any) -> Any:
         works, group = vars(_caller).pop("works", None), ProcessGroup.unbox(arguments[at])
         if (served := SERVED.get(id(group))) is None:
@@ -135,6 +136,7 @@ class _Override:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         bind, shortcut = vars(ProcessGroup)[name].__get__, SHORTCUTS.get(name)
 
+        @_torch.opaque
         def method(group: ProcessGroup, *arguments: Any, **named: Any) -> Any:
             if (served := SERVED.get(id(group))) is None:
                 return bind(group, ProcessGroup)(*arguments, **named)
@@ -144,6 +146,7 @@ class _Override:
         self._bind, self._method = bind, method
         setattr(ProcessGroup, name, self)
 
+    @_torch.opaque
     def __get__(self, group: ProcessGroup | None, owner: type | None = None) -> Any:
         return MethodType(self._method, group) if id(group) in SERVED else self._bind(group, owner)
 

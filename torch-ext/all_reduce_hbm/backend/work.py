@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -126,6 +127,9 @@ class Message(Finished):
 
 
 setattr(Message, _torch.SOURCE_RANK, Message.source_rank)
+for _kind in (Finished, Queued, Message):
+    for _, _method in inspect.getmembers(_kind, inspect.isfunction):
+        _torch.opaque(_method)
 
 
 def _seconds(timeout: timedelta | None) -> float | None:
