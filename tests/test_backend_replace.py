@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import sys
 from importlib.metadata import entry_points
 
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from oracle import assert_same, data
-from ranks import ROOT, Ranks
+from ranks import ROOT, Ranks, init
 from support import TORCHRUN, command, taking
 
 VARIABLE = "ALL_REDUCE_HBM_REPLACE_GLOO"
@@ -31,7 +32,7 @@ def untouched():
 
 def every_gloo_group():
     xs = [data(peer, (4,), kind="exact") for peer in range(2)]
-    for backend in (None, "gloo", "cpu:gloo", "shm"):
+    for backend in (None, "gloo", "cpu:gloo", "cpu:gloo,cuda:gloo", "shm"):
         group = backend and dist.new_group(backend=backend)
         with taking("shm"):
             dist.all_reduce(y := xs[dist.get_rank()].clone(), group=group)
@@ -40,18 +41,29 @@ def every_gloo_group():
         dist.monitored_barrier(group)
 
 
-def test_the_entry_point_replaces_every_gloo_group_and_only_when_asked():
+def beside_a_copy(folder):
+    sys.path.append(str(folder))
+    import second_copy
+
+    group, x = dist.new_group(backend="shm"), torch.ones(1)
+    for own, other, members in [(second_copy, None, group), (None, second_copy, None)]:
+        with taking("shm", package=own), taking(package=other):
+            dist.all_reduce(x, group=members, async_op=True).wait()
+    assert x.item() == 4
+
+
+def test_the_entry_point_replaces_every_gloo_group_and_only_when_asked(tmp_path):
+    shutil.copytree(ROOT / "torch-ext" / "all_reduce_hbm", tmp_path / "second_copy")
     with Ranks(1, None) as ranks:
         ranks.run(untouched)
     for debug in (dist.DebugLevel.OFF, dist.DebugLevel.DETAIL):
         with Ranks(2, None, {VARIABLE: 1}, load_entry_point) as ranks:
             ranks.run(start, debug.name)
             ranks.run(every_gloo_group)
+            ranks.run(beside_a_copy, tmp_path)
 
 
 def start(debug):
-    from ranks import init
-
     dist.set_debug_level(getattr(dist.DebugLevel, debug))
     init()
 

@@ -48,8 +48,9 @@ def serve_new_groups() -> set[object]:
         wanted.discard(_torch.name_of(group))
         if named or (EVERY_GROUP in wanted and "shm" not in dist.get_backend(group)):
             _install()
-            if _torch.devices_of(group) == ["cpu"]:  # C++ has sequence numbers only for gloo.
-                _torch.serve_with_gloo(group, _torch.backend_of(group, "cpu"))
+            backends = {_torch.backend_of(group, device) for device in _torch.devices_of(group)}
+            if len(backends) == 1:  # With our name registered, torch may not have made it default.
+                _torch.serve_with_gloo(group, *backends)
             Served(group, "shm" if named else "gloo")
 
     _torch.on_new_group(adopt)
