@@ -5,16 +5,12 @@
 
 #include <cstring>
 
+#include "waiting.h"
+
 namespace arh {
 namespace {
 
 constexpr size_t kStreamedBytes = 8 << 10;
-
-// The part of [0, total) that starts at `offset` and is at most `most` long. It may be empty.
-Span part_of(size_t total, size_t offset, size_t most) {
-  offset = std::min(offset, total);
-  return {offset, std::min(most, total - offset)};
-}
 
 // Calls step(chunk) on successive chunks of [0, total), at least once, until one fails.
 template <class Step>
@@ -49,13 +45,29 @@ void Collectives::send(char* to, const char* from, size_t bytes) {
   copy(to, from, bytes);
 }
 
-// For a slot that only peers read. Taking its lines back from a core with another L3 cache is
-// several times slower than going through memory.
+// Each round tries both ways. The first copies of each only bring the caches into its state.
+template <class Copy>
+void OneWayCopier::run(size_t bytes, const Copy& copy) {
+  constexpr unsigned kRound = 128, kTrial = 5, kWarming = 2;
+  const unsigned turn = turn_++ % kRound;
+  if (turn == 2 * kTrial) streams_ = cost_[true] < cost_[false];
+  if (turn >= 2 * kTrial) return copy(streams_);
+  const bool streams = streams_ != (turn >= kTrial);
+  const double start = now();
+  copy(streams);
+  const double cost = (now() - start) / static_cast<double>(bytes);
+  cost_[streams] = turn % kTrial > kWarming ? std::min(cost, cost_[streams]) : cost;
+}
+
+// For a slot that only peers read.
 void Collectives::send_one_way(char* to, const char* from, size_t bytes) {
   if (bytes < kStreamedBytes) return send(to, from, bytes);
-  traffic.written += bytes;
-  workers.run(bytes, 1,
-              [&](size_t begin, size_t end) { stream(to + begin, from + begin, end - begin); });
+  one_way_.run(bytes, [&](bool streams) {
+    if (!streams) return send(to, from, bytes);
+    traffic.written += bytes;
+    workers.run(bytes, 1,
+                [&](size_t begin, size_t end) { stream(to + begin, from + begin, end - begin); });
+  });
 }
 
 void Collectives::receive(char* to, const char* from, size_t bytes) {
@@ -72,7 +84,8 @@ void Collectives::reduce(const char* own, size_t inbox_cell_bytes, char* out, ch
   for (size_t peer = 0; peer < size; ++peer)
     sources[peer] =
         peer == rank ? own : channel_.inbox(peer) + cell_of(peer, rank) * inbox_cell_bytes;
-  const Reduction job = {type, op, sources, size, out, echo};
+  const Reduction job = {
+      type, op, sources, size, out, echo, size == 2 ? sources[1 - rank] : nullptr};
   workers.run(bytes, 1, [&](size_t begin, size_t end) { kernels_.reduce(job, begin, end); });
   traffic.read += (size - 1) * bytes;
   if (echo) traffic.written += bytes;
@@ -133,6 +146,7 @@ bool Collectives::two_shot(const char* in, char* out, size_t bytes, Type type, O
 bool Collectives::all_reduce(const char* in, char* out, size_t bytes, Type type, Op op,
                              const Norm* norm) {
   const bool small = bytes <= std::min(tuning_.one_shot_bytes, tuning_.chunk_bytes);
+  if (!small && !norm && pipelines()) return pair_all_reduce(in, out, bytes, type, op);
   const size_t row_bytes = norm ? norm->width * size_of(type) : 0;
   size_t rows_done = 0;
   return for_each_chunk(bytes, small ? bytes : cell_bytes() * channel_.size(), [&](Span chunk) {
@@ -151,7 +165,9 @@ bool Collectives::all_reduce(const char* in, char* out, size_t bytes, Type type,
 
 // Each rank publishes a chunk of its block, and copies every rank's chunk into place.
 bool Collectives::all_gather(const char* in, char* out, Block block) {
-  const size_t size = channel_.size(), rank = channel_.rank();
+  const size_t size = channel_.size(), rank = channel_.rank(), row = block.row_bytes;
+  if (block.rows == 1 && pipelines())
+    return pair_exchange(in, out + (1 - rank) * row, in, out + rank * row, row);
   return for_each_chunk(block.bytes(), tuning_.chunk_bytes, [&](Span chunk) {
     send(channel_.outbox(), in + chunk.offset, chunk.bytes);
     if (!channel_.exchange()) return false;
@@ -190,6 +206,14 @@ bool Collectives::reduce_scatter(const char* in, char* out, Block block, Type ty
     reduce(own, cell, result, nullptr, chunk.bytes, type, op);
     return true;
   });
+}
+
+bool Collectives::all_to_all(const char* in, char* out, size_t bytes) {
+  const size_t own = channel_.rank() * bytes, other = bytes - own;
+  if (pipelines()) return pair_exchange(in + other, out + other, in + own, out + own, bytes);
+  Span spans[kMaxRanks];
+  for (size_t rank = 0; rank < channel_.size(); ++rank) spans[rank] = {rank * bytes, bytes};
+  return all_to_all(in, out, spans, spans, bytes);
 }
 
 // Each step moves one cell between every two ranks, in both directions.

@@ -12,6 +12,7 @@ namespace arh {
 struct Tuning {
   size_t chunk_bytes;     // the most that a rank puts in its slot per step; at least a line a rank
   size_t one_shot_bytes;  // the largest all_reduce that takes one step
+  size_t piece_bytes;     // for pair.cpp: whole lines, a third of a slot at most; 0 turns it off
 };
 
 // Bytes that this rank has written to, and read from, the segment.
@@ -29,6 +30,26 @@ struct Block {
 
 struct Span {
   size_t offset, bytes;
+};
+
+// The part of [0, total) that starts at `offset` and is at most `most` long. It may be empty.
+inline Span part_of(size_t total, size_t offset, size_t most) {
+  offset = std::min(offset, total);
+  return {offset, std::min(most, total - offset)};
+}
+
+// Chooses between plain and streaming stores, by timing both now and then. Plain ones are twice as
+// fast while the readers share our L3 cache, and several times slower while they do not. A virtual
+// machine's cores move between the two without saying so.
+class OneWayCopier {
+ public:
+  template <class Copy>
+  void run(size_t bytes, const Copy& copy);
+
+ private:
+  bool streams_ = false;
+  unsigned turn_ = 0;
+  double cost_[2] = {};  // seconds for a byte, by whether it was streamed
 };
 
 struct Dispute {
@@ -50,10 +71,9 @@ class Collectives {
   // With one row, the smaller buffer may be this rank's block of the larger.
   bool all_gather(const char* in, char* out, Block block);
   bool reduce_scatter(const char* in, char* out, Block block, Type type, Op op);
-  // `sends` and `receives` have a span per rank. `longest` is the longest span on any rank.
-  bool all_to_all(const char* in, char* out, const Span* sends, const Span* receives,
-                  size_t longest);
-  // The same where no rank knows `longest`. An extra step finds it, and checks that every rank
+  // `bytes` for each rank. `out` may be `in`.
+  bool all_to_all(const char* in, char* out, size_t bytes);
+  // With a span for each rank. An extra step finds the longest, and checks that every rank
   // expects what it is sent. If one does not, the call fails as a mismatch and sets `dispute`.
   bool all_to_all_uneven(const char* in, char* out, const Span* sends, const Span* receives);
   // `out` may be `in`, which only the root reads.
@@ -65,8 +85,13 @@ class Collectives {
                    size_t out_stride, Block block, Type type, Op op);
 
  private:
+  bool all_to_all(const char* in, char* out, const Span* sends, const Span* receives,
+                  size_t longest);
   bool one_shot(const char* in, char* out, size_t bytes, Type type, Op op);
   bool two_shot(const char* in, char* out, size_t bytes, Type type, Op op);
+  bool pipelines() const { return channel_.size() == 2 && tuning_.piece_bytes != 0; }
+  bool pair_all_reduce(const char* in, char* out, size_t bytes, Type type, Op op);
+  bool pair_exchange(const char* from, char* to, const char* own_from, char* own_to, size_t bytes);
   void reduce(const char* own, size_t inbox_cell_bytes, char* out, char* echo, size_t bytes,
               Type type, Op op);
   size_t cell_of(size_t sender, size_t receiver) const;
@@ -81,6 +106,7 @@ class Collectives {
   Channel& channel_;
   const Kernels& kernels_;
   Tuning tuning_;
+  OneWayCopier one_way_;
 };
 
 }  // namespace arh

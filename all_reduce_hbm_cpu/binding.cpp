@@ -18,7 +18,7 @@ namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps of an algorithm or a fingerprint.
-constexpr long kProtocol = 3;
+constexpr long kProtocol = 4;
 
 bool alive(void* self, size_t rank) { return holds_lock(engine_of(self).descriptor, rank); }
 
@@ -41,9 +41,9 @@ PyObject* run(PyObject* self, PyObject* args) {
                         &normed) ||
       !unpack(packed_plan, &plan, sizeof plan))
     return nullptr;
-  return execute(engine_of(self), plan,
-                 {pointer(in), pointer(out), fresh != 0, pointer(residual), pointer(weight),
-                  pointer(normed)});
+  return execute(
+      engine_of(self), plan,
+      {pointer(in), pointer(out), fresh != 0, pointer(residual), pointer(weight), pointer(normed)});
 }
 
 PyObject* run_uneven(PyObject* self, PyObject* args) {
@@ -132,22 +132,25 @@ const Kernels* kernels_named(const char* name) {
 }
 
 PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"segment",    "address",     "descriptor",     "rank",    "size",
-                                "slot_bytes", "chunk_bytes", "one_shot_bytes", "timeout", "crowded",
-                                "isa",        "parallel",    "count_threads",  nullptr};
+  static const char* names[] = {"segment",     "address",       "descriptor",  "rank",
+                                "size",        "slot_bytes",    "chunk_bytes", "one_shot_bytes",
+                                "piece_bytes", "timeout",       "crowded",     "isa",
+                                "parallel",    "count_threads", nullptr};
   PyObject *segment, *count_threads;
   int descriptor, crowded;
   unsigned long address, rank, size, slot_bytes, chunk_bytes, one_shot_bytes, parallel;
+  unsigned long piece_bytes;
   double timeout;
   const char* isa;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "OkikkkkkdpskO", const_cast<char**>(names),
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "OkikkkkkkdpskO", const_cast<char**>(names),
                                    &segment, &address, &descriptor, &rank, &size, &slot_bytes,
-                                   &chunk_bytes, &one_shot_bytes, &timeout, &crowded, &isa,
-                                   &parallel, &count_threads))
+                                   &chunk_bytes, &one_shot_bytes, &piece_bytes, &timeout, &crowded,
+                                   &isa, &parallel, &count_threads))
     return nullptr;
   const Kernels* kernels = kernels_named(isa);
   if (!kernels || size < 2 || size > kMaxRanks || rank >= size || slot_bytes % kCacheLine != 0 ||
-      chunk_bytes < size * kCacheLine || chunk_bytes > slot_bytes)
+      chunk_bytes < size * kCacheLine || chunk_bytes > slot_bytes ||
+      piece_bytes % kCacheLine != 0 || piece_bytes > slot_bytes / 3)
     return PyErr_Format(PyExc_ValueError, "no engine fits these sizes and '%s'", isa);
   PyObject* self = PyType_GenericAlloc(type, 0);
   if (!self) return nullptr;
@@ -157,7 +160,8 @@ PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   engine.descriptor = descriptor;
   new (&engine.channel) Channel(pointer(address), {rank, size, slot_bytes, timeout, crowded != 0},
                                 {self, alive, interrupted});
-  new (&engine.collectives) Collectives(engine.channel, *kernels, {chunk_bytes, one_shot_bytes});
+  new (&engine.collectives)
+      Collectives(engine.channel, *kernels, {chunk_bytes, one_shot_bytes, piece_bytes});
   engine.collectives.workers.parallel = reinterpret_cast<Workers::Parallel>(parallel);
   return self;
 }

@@ -32,13 +32,12 @@ bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
     case Kind::all_gather: return run.all_gather(in, out, plan.block);
     case Kind::reduce_scatter: return run.reduce_scatter(in, out, plan.block, plan.type, plan.op);
     case Kind::broadcast: return run.broadcast(in, out, bytes, plan.root);
-    case Kind::all_to_all:
+    case Kind::all_to_all: return run.all_to_all(in, out, bytes);
     case Kind::equal_splits: {
       Span spans[kMaxRanks];
       for (size_t rank = 0; rank < engine.channel.size(); ++rank)
         spans[rank] = {rank * bytes, bytes};
-      if (plan.kind == Kind::equal_splits) return run.all_to_all_uneven(in, out, spans, spans);
-      return run.all_to_all(in, out, spans, spans, bytes);
+      return run.all_to_all_uneven(in, out, spans, spans);
     }
     case Kind::all_reduce_rmsnorm: {
       const size_t width = plan.block.row_bytes / size_of(plan.type);

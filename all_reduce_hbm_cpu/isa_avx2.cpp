@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define ARH_VECTOR_BYTES 32
-#define ARH_TARGET __attribute__((target("avx2,f16c,fma")))
+#define ARH_TARGET __attribute__((target("avx2,f16c,fma,prfchw")))
 #include "simd_decode.h"
 #include "simd_loops.h"
 #include "simd_matvec.h"
@@ -23,7 +23,7 @@ ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fma
 
 }  // namespace
 
-const Kernels kAvx2 = {"avx2", reduce, norm, pack, matvec, gate, rotate, attend};
+const Kernels kAvx2 = {"avx2", reduce, relay, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

@@ -2,7 +2,7 @@
 #include <immintrin.h>
 
 #define ARH_VECTOR_BYTES 64
-#define ARH_TARGET __attribute__((target("avx512f,avx512bw,avx512dq")))
+#define ARH_TARGET __attribute__((target("avx512f,avx512bw,avx512dq,prfchw")))
 #include "simd_decode.h"
 #include "simd_loops.h"
 #include "simd_matvec.h"
@@ -25,7 +25,7 @@ ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fma
 
 }  // namespace
 
-const Kernels kAvx512 = {"avx512", reduce, norm, pack, matvec, gate, rotate, attend};
+const Kernels kAvx512 = {"avx512", reduce, relay, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

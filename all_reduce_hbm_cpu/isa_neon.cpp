@@ -24,7 +24,7 @@ ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 
 }  // namespace
 
-const Kernels kNeon = {"neon", reduce, norm, pack, matvec, gate, rotate, attend};
+const Kernels kNeon = {"neon", reduce, relay, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh
 #endif

@@ -38,6 +38,6 @@ ARH_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c;
 
 }  // namespace
 
-const Kernels kPortable = {"portable", reduce, norm, pack, matvec, gate, rotate, attend};
+const Kernels kPortable = {"portable", reduce, relay, norm, pack, matvec, gate, rotate, attend};
 
 }  // namespace arh

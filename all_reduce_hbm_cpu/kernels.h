@@ -15,6 +15,14 @@ constexpr size_t size_of(Type type) {
   return sizes[static_cast<size_t>(type)];
 }
 
+// Two copies that use a cache line once: `cell` goes to `to`, and then `from` goes to `cell`.
+struct Relay {
+  char *cell, *to;
+  const char* from;
+};
+
+constexpr size_t kRun = 256;  // Four of the widest vectors.
+
 // out = op(sources[0], sources[1], ...), taken in that order. `echo`, unless null, receives the
 // result too. Either may be one of the sources. No pointer needs any alignment.
 struct Reduction {
@@ -24,6 +32,9 @@ struct Reduction {
   size_t source_count;  // at least 2
   char* out;
   char* echo;
+  // These two need two sources.
+  const char* claimed = nullptr;  // a source that this rank will soon overwrite
+  const Relay* relay = nullptr;   // done in the same loop, over a range that is a multiple of kRun
 };
 
 // For each row: hidden += residual (unless null), then normed = hidden / rms(hidden) * weight.
@@ -91,6 +102,8 @@ struct Attention {
 struct Kernels {
   const char* name;
   void (*reduce)(const Reduction&, size_t begin_byte, size_t end_byte);
+  // Relays as many bytes each way, and meanwhile copies `received` bytes of `original` to `copy`.
+  void (*relay)(const Relay&, size_t received, size_t sent, char* copy, const char* original);
   void (*norm)(const Norm&, size_t begin_row, size_t end_row);
   void (*pack)(const Matvec&);
   void (*matvec)(const Matvec&, size_t begin_row, size_t end_row);

@@ -74,7 +74,12 @@ void Channel::post() {
   if (mine.sleepers.load() != 0) wake_all(&mine.counter);
 }
 
-bool Channel::posted(size_t peer) const { return desk(peer).counter.load(acquire) >= step_; }
+// It keeps what it has seen: by the next look the peer may have taken the line back.
+bool Channel::posted(size_t peer) {
+  const uint64_t counter = desk(peer).counter.load(acquire);
+  if (counter > step_ + 1) astray_ = peer;
+  return counter >= step_;
+}
 
 bool Channel::wait() {
   double since = 0;
@@ -123,14 +128,14 @@ bool Channel::keep_waiting(double waited) {
 }
 
 bool Channel::check_peers() {
+  if (astray_ < kMaxRanks) {
+    bool corrupt[kMaxRanks] = {};
+    corrupt[astray_] = true;
+    return give_up(Fault::corrupt, corrupt);
+  }
   bool differ = false;
-  for (size_t peer = 0; peer < size(); ++peer) {
-    if (desk(peer).counter.load(relaxed) - step_ > 1) {
-      bool corrupt[kMaxRanks] = {};
-      corrupt[peer] = true;
-      return give_up(Fault::corrupt, corrupt);
-    }
-    if (!unchecked_) continue;
+  for (size_t peer = 0; unchecked_ && peer < size(); ++peer) {
+    if (peer == rank()) continue;
     const Fingerprint theirs = fingerprint_of(peer);
     for (size_t i = 0; i < 3; ++i) differ |= theirs.word[i] != fingerprint_.word[i];
   }

@@ -108,7 +108,7 @@ class Channel {
   Header& header() const;
   Desk& desk(size_t rank) const;
   char* slot(size_t rank, uint64_t step) const;
-  bool posted(size_t peer) const;
+  bool posted(size_t peer);
   bool wait_for(size_t peer, double& since);
   void sleep_on(size_t peer);
   bool keep_waiting(double waited);
@@ -122,6 +122,7 @@ class Channel {
   uint64_t step_ = 0, call_ = 0;
   Fingerprint fingerprint_ = {};
   bool unchecked_ = false;
+  size_t astray_ = kMaxRanks;  // a peer whose counter is too far ahead to be true
   Failure failure_;
 };
 

@@ -100,9 +100,15 @@ struct Bfloat {
   ARH_INLINE void store(char* to) const {
     using Shorts = Vector<uint16_t>;
     const Words even = (Words)part[0], odd = (Words)part[1];
+#if ARH_VECTOR_BYTES == 32  // The same in 8 instructions; gcc makes 13 of the lines below.
+    const Shorts kept = (Shorts)_mm256_blend_epi16((__m256i)(even >> 16), (__m256i)odd, 0xaa);
+    const __m256i dropped = _mm256_blend_epi16((__m256i)even, (__m256i)(odd << 16), 0xaa);
+    const Shorts rounded = kept + ((Shorts)_mm256_subs_epu16(dropped, (__m256i)(~kept & 1)) >> 15);
+#else
     const Shorts kept = (Shorts)(even >> 16 | (odd & 0xffff0000u));
     const Shorts dropped = (Shorts)((even & 0xffffu) | odd << 16);
     const Shorts rounded = (dropped | (kept & 1)) > 0x8000 ? kept + 1 : kept;
+#endif
     store_vector(to, (Vector<int16_t>)(kept & 0x7fff) > 0x7f80 ? Shorts{} + 0x7fc0 : rounded);
   }
 };

@@ -63,6 +63,39 @@ ARH_INLINE void reduce_vectors(const char* const* sources, size_t count, char* o
   }
 }
 
+// Asks for a peer's lines early, and for writing, which saves asking again for the next step.
+template <size_t vectors>
+ARH_INLINE void claim_ahead(const char* at) {
+  for (size_t line = 0; line < vectors * kBytes; line += 64)
+    __builtin_prefetch(at + 1024 + line, 1);
+}
+
+template <size_t vectors>
+ARH_INLINE void copy_vectors(char* to, const char* from) {
+  Words values[vectors];
+#pragma GCC unroll 4
+  for (size_t v = 0; v < vectors; ++v) values[v] = load_vector<Words>(from + v * kBytes);
+#pragma GCC unroll 4
+  for (size_t v = 0; v < vectors; ++v) store_vector(to + v * kBytes, values[v]);
+}
+
+ARH_TARGET void relay(const Relay& job, size_t received, size_t sent, char* copy,
+                      const char* original) {
+  constexpr size_t step = 4 * kBytes;
+  const auto [cell, to, from] = job;
+  const bool copies = copy != original;
+  size_t at = 0;
+  for (; at + step <= received && (at + step <= sent || sent == 0); at += step) {
+    claim_ahead<4>(cell + at);
+    copy_vectors<4>(to + at, cell + at);
+    if (sent) copy_vectors<4>(cell + at, from + at);
+    if (copies) copy_vectors<4>(copy + at, original + at);
+  }
+  if (received > at) std::memcpy(to + at, cell + at, received - at);
+  if (received > at && copies) std::memcpy(copy + at, original + at, received - at);
+  if (sent > at) std::memcpy(cell + at, from + at, sent - at);
+}
+
 template <class Format, Op op>
 ARH_TARGET void reduce_range(const Reduction& job, size_t at, size_t end) {
   constexpr size_t batch = op == Op::sum || op == Op::avg ? 4 : 1;  // Batches are slow to compile.
@@ -71,8 +104,15 @@ ARH_TARGET void reduce_range(const Reduction& job, size_t at, size_t end) {
   const size_t count = job.source_count;
   if (count == 2) {  // Lets the compiler keep both pointers in registers.
     const char* const pair[] = {job.sources[0], job.sources[1]};
-    for (; at + batch * kBytes <= end; at += batch * kBytes)
+    const char* const claimed = job.claimed;
+    const auto [cell, to, from] = job.relay ? *job.relay : Relay{};
+    for (; at + batch * kBytes <= end; at += batch * kBytes) {
+      if (claimed) claim_ahead<batch>(claimed + at);
       reduce_vectors<Format, op, batch, true>(pair, 2, out, echo, at, kBytes);
+      if (!cell) continue;
+      copy_vectors<batch>(to + at, cell + at);
+      copy_vectors<batch>(cell + at, from + at);
+    }
   }
   for (; at + batch * kBytes <= end; at += batch * kBytes)
     reduce_vectors<Format, op, batch, true>(job.sources, count, out, echo, at, kBytes);

@@ -17,7 +17,7 @@ using namespace arh;
 
 namespace {
 
-constexpr size_t kSlotBytes = 512;
+constexpr size_t kSlotBytes = 1024;
 
 using Values = std::vector<int32_t>;
 using Random = std::minstd_rand;
@@ -91,7 +91,7 @@ void norm_call(Collectives& run, size_t size, size_t rows, size_t width) {
 
 void random_call(Channel& channel, Collectives& run, size_t call, Random& shared) {
   const size_t rank = channel.rank(), size = channel.size(), kind = shared() % 7;
-  const size_t rows = shared() % 4, width = shared() % (call % 3 ? 20 : 200), count = rows * width;
+  const size_t rows = shared() % 4, width = shared() % (call % 3 ? 20 : 300), count = rows * width;
   const Block block = {rows, width * 4};
   CHECK(channel.begin({{kind, rows, width}}));
   Values in = input(rank, call, kind == 2 || kind == 3 ? count * size : count);
@@ -112,9 +112,8 @@ void random_call(Channel& channel, Collectives& run, size_t call, Random& shared
       return sum(size, call, (i / width * size + rank) * width + i % width);
     };
   } else if (kind == 3) {
-    std::vector<Span> spans;
-    for (size_t peer = 0; peer < size; ++peer) spans.push_back({peer * count * 4, count * 4});
-    CHECK(run.all_to_all(raw(in), raw(out), spans.data(), spans.data(), count * 4));
+    if (call % 2) out = in;
+    CHECK(run.all_to_all(raw(call % 2 ? out : in), raw(out), count * 4));
     expected = [&](size_t i) { return value(i / count, call, rank * count + i % count); };
   } else if (kind == 4) {
     CHECK(run.broadcast(raw(in), raw(out), count * 4, call % size));
@@ -125,9 +124,9 @@ void random_call(Channel& channel, Collectives& run, size_t call, Random& shared
   for (size_t i = 0; i < out.size(); ++i) CHECK(out[i] == expected(i));
 }
 
-void random_calls(size_t size, const Kernels& kernels) {
+void random_calls(size_t size, size_t piece_bytes, const Kernels& kernels) {
   on_ranks(size, 60, [&](Channel& channel) {
-    Collectives run(channel, kernels, {kSlotBytes, 96});
+    Collectives run(channel, kernels, {kSlotBytes / 2, 96, piece_bytes});
     if (channel.rank() == 1) run.workers = {two_threads, 2, 128};
     Random shared(size), own(channel.rank() + 100);
     for (size_t call = 0; call < 600; ++call) {
@@ -155,7 +154,8 @@ void fails_with(Fault fault, double timeout, const std::function<void(Channel&)>
 
 int main() {
   for (size_t index = 0; const Kernels* kernels = supported_kernels(index); ++index) {
-    for (size_t size : {2, 3, 5, 8}) random_calls(size, *kernels);
+    for (size_t size : {2, 3, 5, 8}) random_calls(size, 0, *kernels);
+    for (size_t piece_bytes : {64, 320}) random_calls(2, piece_bytes, *kernels);
     decode_checks::all(*kernels);
   }
   fails_with(Fault::mismatch, 60, [](Channel& c) { CHECK(c.begin({{1, 2, 4}}) && !c.exchange()); });

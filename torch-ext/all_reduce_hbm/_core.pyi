@@ -49,6 +49,7 @@ class Engine:
         slot_bytes: int,
         chunk_bytes: int,
         one_shot_bytes: int,
+        piece_bytes: int,
         timeout: float,
         crowded: bool,
         isa: str,

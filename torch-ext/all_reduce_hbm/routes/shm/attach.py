@@ -17,6 +17,7 @@ from .segment import Mailbox, Segment, reachable, send
 SLOT_BYTES = 3 << 20  # Two for each rank.
 CHUNK_BYTES = 512 << 10  # For each thread. Fewer steps, against staying in the caches.
 CELL_BYTES = 32 << 10  # The least worth a step, for each peer.
+PIECE_BYTES = 32 << 10  # For the pipeline of two ranks that have one thread and one core each.
 # What a rank may read from all its peers together to save a step: normally, and when ranks
 # outnumber cores, so that a step costs context switches.
 ONE_SHOT_BYTES, CROWDED_ONE_SHOT_BYTES = 16 << 10, 64 << 10
@@ -107,6 +108,7 @@ class Attacher:
                 SLOT_BYTES, max(CHUNK_BYTES * max(1, threads), CELL_BYTES * len(later))
             ),
             "one_shot_bytes": (ONE_SHOT_BYTES if threads else CROWDED_ONE_SHOT_BYTES) // len(later),
+            "piece_bytes": PIECE_BYTES if threads == 1 else 0,
         }
 
     def _join(self, offer: Card) -> Card:
@@ -136,6 +138,7 @@ class Attacher:
             slot_bytes=offer["slot_bytes"],
             chunk_bytes=offer["chunk_bytes"],
             one_shot_bytes=offer["one_shot_bytes"],
+            piece_bytes=offer["piece_bytes"],
             timeout=timeout,
             crowded=most_threads == 0,
             isa=native.isas(isa)[0],
