@@ -11,6 +11,15 @@ namespace arh {
 namespace {
 
 constexpr size_t kStreamedBytes = 8 << 10;
+// A result of this size will have left the caches before anyone reads it. Streaming it saves
+// fetching each line just to overwrite it.
+constexpr size_t kUncachedBytes = 8 << 20;
+
+void move(char* to, const char* from, size_t bytes, bool streams) {
+  if (to == from) return;
+  if (streams && bytes >= kStreamedBytes) return stream(to, from, bytes);
+  std::memcpy(to, from, bytes);
+}
 
 // Calls step(chunk) on successive chunks of [0, total), at least once, until one fails.
 template <class Step>
@@ -33,10 +42,9 @@ size_t Collectives::cell_bytes() const {
   return tuning_.chunk_bytes / (channel_.size() - 1) / kCacheLine * kCacheLine;
 }
 
-void Collectives::copy(char* to, const char* from, size_t bytes) const {
-  if (to == from) return;
+void Collectives::copy(char* to, const char* from, size_t bytes, bool streams) const {
   workers.run(bytes, 1, [&](size_t begin, size_t end) {
-    std::memcpy(to + begin, from + begin, end - begin);
+    move(to + begin, from + begin, end - begin, streams);
   });
 }
 
@@ -62,17 +70,13 @@ void OneWayCopier::run(size_t bytes, const Copy& copy) {
 // For a slot that only peers read.
 void Collectives::send_one_way(char* to, const char* from, size_t bytes) {
   if (bytes < kStreamedBytes) return send(to, from, bytes);
-  one_way_.run(bytes, [&](bool streams) {
-    if (!streams) return send(to, from, bytes);
-    traffic.written += bytes;
-    workers.run(bytes, 1,
-                [&](size_t begin, size_t end) { stream(to + begin, from + begin, end - begin); });
-  });
+  traffic.written += bytes;
+  one_way_.run(bytes, [&](bool streams) { copy(to, from, bytes, streams); });
 }
 
-void Collectives::receive(char* to, const char* from, size_t bytes) {
+void Collectives::receive(char* to, const char* from, size_t bytes, bool streams) {
   traffic.read += bytes;
-  copy(to, from, bytes);
+  copy(to, from, bytes, streams);
 }
 
 // Reduces, in rank order, `own` and this rank's cell in each peer's slot. Cells of no bytes make
@@ -166,21 +170,24 @@ bool Collectives::all_reduce(const char* in, char* out, size_t bytes, Type type,
 // Each rank publishes a chunk of its block, and copies every rank's chunk into place.
 bool Collectives::all_gather(const char* in, char* out, Block block) {
   const size_t size = channel_.size(), rank = channel_.rank(), row = block.row_bytes;
-  if (block.rows == 1 && pipelines())
+  const bool large = size * block.bytes() >= kUncachedBytes;
+  if (block.rows == 1 && !large && pipelines())
     return pair_exchange(in, out + (1 - rank) * row, in, out + rank * row, row);
-  return for_each_chunk(block.bytes(), tuning_.chunk_bytes, [&](Span chunk) {
-    send(channel_.outbox(), in + chunk.offset, chunk.bytes);
-    if (!channel_.exchange()) return false;
-    for (size_t turn = 0; turn < size; ++turn) {
-      const size_t owner = (rank + turn) % size;
-      const char* from = owner == rank ? in + chunk.offset : channel_.inbox(owner);
-      for_each_run(block, owner, chunk, [&](size_t whole, size_t at, size_t bytes) {
-        if (out + whole != from + at) std::memcpy(out + whole, from + at, bytes);
+  return for_each_chunk(
+      block.bytes(), large && pipelines() ? tuning_.chunk_bytes / 4 : tuning_.chunk_bytes,
+      [&](Span chunk) {
+        send(channel_.outbox(), in + chunk.offset, chunk.bytes);
+        if (!channel_.exchange()) return false;
+        for (size_t turn = 0; turn < size; ++turn) {
+          const size_t owner = (rank + turn) % size;
+          const char* from = owner == rank ? in + chunk.offset : channel_.inbox(owner);
+          for_each_run(block, owner, chunk, [&](size_t whole, size_t at, size_t bytes) {
+            move(out + whole, from + at, bytes, large);
+          });
+        }
+        traffic.read += (size - 1) * chunk.bytes;
+        return true;
       });
-    }
-    traffic.read += (size - 1) * chunk.bytes;
-    return true;
-  });
 }
 
 // The first half of two_shot, with a chunk of each rank's block as that rank's slice.
@@ -210,7 +217,8 @@ bool Collectives::reduce_scatter(const char* in, char* out, Block block, Type ty
 
 bool Collectives::all_to_all(const char* in, char* out, size_t bytes) {
   const size_t own = channel_.rank() * bytes, other = bytes - own;
-  if (pipelines()) return pair_exchange(in + other, out + other, in + own, out + own, bytes);
+  if (2 * bytes < kUncachedBytes && pipelines())
+    return pair_exchange(in + other, out + other, in + own, out + own, bytes);
   Span spans[kMaxRanks];
   for (size_t rank = 0; rank < channel_.size(); ++rank) spans[rank] = {rank * bytes, bytes};
   return all_to_all(in, out, spans, spans, bytes);
@@ -219,7 +227,9 @@ bool Collectives::all_to_all(const char* in, char* out, size_t bytes) {
 // Each step moves one cell between every two ranks, in both directions.
 bool Collectives::all_to_all(const char* in, char* out, const Span* sends, const Span* receives,
                              size_t longest) {
-  const size_t size = channel_.size(), rank = channel_.rank(), cell = cell_bytes();
+  const size_t size = channel_.size(), rank = channel_.rank();
+  const bool large = size * longest >= kUncachedBytes;
+  const size_t cell = large && pipelines() ? cell_bytes() / 4 : cell_bytes();
   return for_each_chunk(longest, cell, [&](Span chunk) {
     const auto chunk_of = [&](Span span) {
       const Span part = part_of(span.bytes, chunk.offset, cell);
@@ -234,9 +244,10 @@ bool Collectives::all_to_all(const char* in, char* out, const Span* sends, const
     for (size_t peer = 0; peer < size; ++peer) {
       const Span part = chunk_of(receives[peer]);
       if (peer == rank)
-        copy(out + part.offset, in + chunk_of(sends[rank]).offset, part.bytes);
+        copy(out + part.offset, in + chunk_of(sends[rank]).offset, part.bytes, large);
       else
-        receive(out + part.offset, channel_.inbox(peer) + cell_of(peer, rank) * cell, part.bytes);
+        receive(out + part.offset, channel_.inbox(peer) + cell_of(peer, rank) * cell, part.bytes,
+                large);
     }
     return true;
   });
@@ -273,14 +284,14 @@ bool Collectives::all_to_all_uneven(const char* in, char* out, const Span* sends
 
 // The root publishes the next chunk while the others copy out the last one.
 bool Collectives::broadcast(const char* in, char* out, size_t bytes, size_t root) {
-  const bool sending = channel_.rank() == root;
+  const bool sending = channel_.rank() == root, large = bytes >= kUncachedBytes;
   return for_each_chunk(bytes, tuning_.chunk_bytes, [&](Span chunk) {
     if (sending) send_one_way(channel_.outbox(), in + chunk.offset, chunk.bytes);
     if (!channel_.exchange()) return false;
     if (sending)
-      copy(out + chunk.offset, in + chunk.offset, chunk.bytes);
+      copy(out + chunk.offset, in + chunk.offset, chunk.bytes, large);
     else
-      receive(out + chunk.offset, channel_.inbox(root), chunk.bytes);
+      receive(out + chunk.offset, channel_.inbox(root), chunk.bytes, large);
     return true;
   });
 }

@@ -96,10 +96,10 @@ class Collectives {
               Type type, Op op);
   size_t cell_of(size_t sender, size_t receiver) const;
   size_t cell_bytes() const;
-  void copy(char* to, const char* from, size_t bytes) const;
+  void copy(char* to, const char* from, size_t bytes, bool streams = false) const;
   void send(char* to, const char* from, size_t bytes);
   void send_one_way(char* to, const char* from, size_t bytes);
-  void receive(char* to, const char* from, size_t bytes);
+  void receive(char* to, const char* from, size_t bytes, bool streams = false);
   template <class Move>
   void for_each_run(Block block, size_t owner, Span part, const Move& move) const;
 

@@ -159,7 +159,7 @@ PyObject* new_engine(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   engine.count_threads = Py_NewRef(count_threads);
   engine.descriptor = descriptor;
   new (&engine.channel) Channel(pointer(address), {rank, size, slot_bytes, timeout, crowded != 0},
-                                {self, alive, interrupted});
+                                {self, alive, interrupted, release_gil});
   new (&engine.collectives)
       Collectives(engine.channel, *kernels, {chunk_bytes, one_shot_bytes, piece_bytes});
   engine.collectives.workers.parallel = reinterpret_cast<Workers::Parallel>(parallel);

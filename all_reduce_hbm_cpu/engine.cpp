@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <utility>
 
 namespace arh {
 namespace {
@@ -74,6 +75,11 @@ bool unpack(PyObject* packed, void* to, size_t bytes) {
   return true;
 }
 
+void release_gil(void* self) {
+  Engine& engine = engine_of(self);
+  if (!engine.sleeper) engine.sleeper = PyEval_SaveThread();
+}
+
 bool enter(Engine& engine, size_t bytes) {
   unsigned threads = 1;
   if (bytes >= kThreadedBytes && engine.collectives.workers.parallel) {
@@ -90,12 +96,12 @@ bool enter(Engine& engine, size_t bytes) {
   }
   engine.busy = true;
   engine.collectives.workers.threads = threads;
-  engine.sleeper = PyEval_SaveThread();
+  if (bytes >= kThreadedBytes) release_gil(&engine);
   return true;
 }
 
 PyObject* leave(Engine& engine, bool succeeded) {
-  PyEval_RestoreThread(engine.sleeper);
+  if (engine.sleeper) PyEval_RestoreThread(std::exchange(engine.sleeper, nullptr));
   engine.busy = false;
   return !succeeded && PyErr_Occurred() ? nullptr : PyBool_FromLong(succeeded);
 }

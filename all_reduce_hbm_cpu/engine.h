@@ -48,7 +48,7 @@ struct Engine {
   PyObject* count_threads;
   int descriptor;
   bool busy;               // guarded by the GIL
-  PyThreadState* sleeper;  // the calling thread, while it has released the GIL
+  PyThreadState* sleeper;  // the calling thread while it has released the GIL, else null
   Channel channel;
   Collectives collectives;
 };
@@ -61,7 +61,10 @@ bool holds_lock(int descriptor, size_t rank);
 // Copies a bytes object of exactly `bytes` into `to`, or sets an exception.
 bool unpack(PyObject* packed, void* to, size_t bytes);
 
-// Marks the engine busy and releases the GIL, for work on `bytes`. Or sets an exception.
+// Does nothing if this call already has.
+void release_gil(void* engine);
+// Marks the engine busy, for work on `bytes`, or sets an exception. Small work keeps the GIL until
+// it has to wait for more than some microseconds.
 bool enter(Engine& engine, size_t bytes);
 // Returns `succeeded` as a bool, or null if a signal handler has raised meanwhile.
 PyObject* leave(Engine& engine, bool succeeded);

@@ -1,6 +1,7 @@
 // What depends on the CPU: the choice of kernels, streaming stores and the floating-point mode.
 #include "kernels.h"
 
+#include <algorithm>
 #include <cstring>
 
 #if defined(__x86_64__)
@@ -50,11 +51,14 @@ const Kernels* supported_kernels(size_t index) {
 void stream(char* to, const char* from, size_t bytes) {
   size_t at = 0;
 #if defined(__x86_64__)
-  const size_t lines = reinterpret_cast<uintptr_t>(to) % 64 == 0 ? bytes / 64 : 0;
-#pragma GCC unroll 4
-  for (; at < lines * 64; at += sizeof(__m128i))
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from + at)));
+  at = std::min(bytes, -reinterpret_cast<uintptr_t>(to) % 64);
+  std::memcpy(to, from, at);
+  for (; at + 64 <= bytes; at += 64) {
+    __m128i line[4];
+    std::memcpy(line, from + at, sizeof line);
+    for (size_t i = 0; i < 4; ++i)
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at) + i, line[i]);
+  }
   _mm_sfence();
 #endif
   std::memcpy(to + at, from + at, bytes - at);

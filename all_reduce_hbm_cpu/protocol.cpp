@@ -93,6 +93,7 @@ bool Channel::wait_for(size_t peer, double& since) {
     relax();
     if (posted(peer)) return true;
   }
+  if (watch_.stops_spinning) watch_.stops_spinning(watch_.context);
   if (since == 0) since = now();
   while (now() - since < kYieldSeconds) {
     sched_yield();

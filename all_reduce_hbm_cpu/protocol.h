@@ -55,6 +55,7 @@ struct Watch {
   void* context;
   bool (*alive)(void* context, size_t rank);
   bool (*interrupted)(void* context);
+  void (*stops_spinning)(void* context) = nullptr;  // called first, when a wait turns out long
 };
 
 struct ChannelOptions {

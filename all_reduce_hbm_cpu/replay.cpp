@@ -170,10 +170,10 @@ PyObject* run_in_turn(Replays& replays, const Entry& entry, const Buffers& buffe
   replays.count += next;
   PyObject* verdict =
       next ? execute(engine_of(entry.engine), entry.plan, buffers) : Py_NewRef(Py_None);
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
+  PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
+  if (!verdict) PyErr_Fetch(&type, &error, &traceback);
   Py_XDECREF(PyObject_CallNoArgs(entry.release));
-  PyErr_Restore(type, error, traceback);
+  if (!verdict) PyErr_Restore(type, error, traceback);
   return verdict;
 }
 

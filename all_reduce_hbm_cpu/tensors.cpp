@@ -58,7 +58,7 @@ bool torch_is_plain() {
     if (!is_off(PyObject_CallNoArgs(PyTuple_GetItem(torch.guards, i)))) return false;
   for (Py_ssize_t i = 0, size = PyTuple_Size(torch.flags); i < size; ++i) {
     PyObject* const flag = PyTuple_GetItem(torch.flags, i);  // (variables, name, value at rest)
-    if (PyDict_GetItem(PyTuple_GetItem(flag, 0), PyTuple_GetItem(flag, 1)) !=
+    if (PyDict_GetItemWithError(PyTuple_GetItem(flag, 0), PyTuple_GetItem(flag, 1)) !=
         PyTuple_GetItem(flag, 2))
       return false;
   }

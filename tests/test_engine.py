@@ -78,15 +78,20 @@ def sizes_round_thresholds():
         8 << 10,
         (16 << 10) // (size - 1),
         (64 << 10) // (size - 1),
+        32 << 10,
+        192 << 10,
         512 << 10,
         (512 << 10) // (size - 1) * size,
-        5 << 20,
+        8 << 20,
     ]
+    stock = [data(peer, (max(thresholds) // 2 + 8,), torch.bfloat16) for peer in range(size)]
     for count in [bytes // 2 + step for bytes in thresholds for step in (-1, 0, 1)]:
-        xs = [data(peer, (count,), torch.bfloat16, count) for peer in range(size)]
+        xs = [x[count % 7 :][:count] for x in stock]
         with taking("shm"):
             assert_same(ar.all_reduce(xs[rank]), reduced(xs))
             assert_same(ar.all_gather(xs[rank]), torch.cat(xs))
+            whole = [x[: count // size * size] for x in xs]
+            assert_same(ar.all_to_all(whole[rank]), answer("all_to_all", whole, rank))
             assert_same(ar.broadcast(xs[rank][1:], count % size), xs[count % size][1:])
     odd = torch.frombuffer(bytearray(4001), dtype=torch.float32, offset=1).fill_(rank + 1)
     assert odd.data_ptr() % 4
