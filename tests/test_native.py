@@ -15,7 +15,12 @@ from support import command, require
 
 CORE = ROOT / "all_reduce_hbm_cpu"
 KERNELS = [CORE / "kernels.cpp", *CORE.glob("isa_*.cpp")]
-PROTOCOL = [CORE / "protocol.cpp", CORE / "algorithms.cpp", CORE / "pair.cpp", ROOT / "tests/native/protocol_main.cpp"]
+PROTOCOL = [
+    CORE / "protocol.cpp",
+    CORE / "algorithms.cpp",
+    CORE / "pair.cpp",
+    ROOT / "tests/native/protocol_main.cpp",
+]
 FLAGS = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", "-pthread", f"-I{CORE}"]
 
 

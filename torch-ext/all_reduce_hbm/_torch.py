@@ -49,6 +49,17 @@ def is_tracing() -> bool:
     return in_mode and torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
+def is_watching() -> bool:
+    """Whether a tracer, a transform or forward-mode AD may need to see the next operator."""
+    return (
+        _python_dispatch._is_in_torch_dispatch_mode
+        or forward_ad._current_level >= 0
+        or are_transforms_active()
+        or count_dispatch_modes() > 0
+        or is_jit_tracing()
+    )
+
+
 def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 

@@ -31,7 +31,8 @@ class NkiAllReduce(Function):
     def forward(
         ctx: Any, x: Tensor, ranks: Ranks = None, lnc: int | None = None, retile: bool = False
     ) -> Tensor:
-        ctx.members, ctx.call = bind(x, ("all_reduce", ranks, lnc, "sum", retile))[:2]
+        bound = bind(x, ("all_reduce", ranks, lnc, "sum", retile))
+        ctx.members, ctx.call = bound.members, bound.call
         return run(x, ctx.members, ctx.call)
 
     @staticmethod

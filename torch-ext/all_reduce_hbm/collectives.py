@@ -9,12 +9,12 @@ The result is a new tensor, or `out` if that is given.
 import inspect
 from typing import Any, NamedTuple
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 
 from . import autograd
-from ._torch import are_transforms_active, in_dual_level
+from ._torch import are_transforms_active, is_zero_tensor
 from .core import compile, replay
 from .core.binding import bind
 from .core.checks import Request, check_no_grad, check_tensor, checked, needs_grad
@@ -126,16 +126,19 @@ def broadcast(x: Tensor, src: int, ranks: Ranks = None, *, out: Tensor | None = 
 
 
 def _collective(pair: Any, request: Request, x: Tensor, out: Tensor | None) -> Tensor:
-    members, call, run, _ = bind(x, request)
-    if in_dual_level() or are_transforms_active():
-        check_tensor("x", x)
-        run = None
+    bound = bind(x, request)
+    members, call, run = bound.members, bound.call, bound.run
+    if (
+        run
+        and bound.direct
+        and out is None
+        and not (x.requires_grad or x.is_neg() or is_zero_tensor(x))
+    ):
+        return run(x.contiguous())
     if out is not None:
         check_tensor("out", out)
         check_out(out, x, result_shape(call, x.shape, members.size))
-    differentiated = (x.requires_grad or (out is not None and out.requires_grad)) and (
-        is_grad_enabled()
-    )
+    differentiated = needs_grad(x, out)
     if run is None or differentiated:
         if call.collective == "broadcast" or call.op in ("max", "min"):
             check_no_grad(x, call.collective if call.op == "sum" else f"op={call.op!r}")

@@ -107,7 +107,7 @@ class Communicator:
                 with record_function(label):
                     y = bound(x, out, *operands)
             else:
-                y = bound(x, out, *operands)
+                y = bound(x, out, *operands) if operands else bound(x, out)
             return y if out is None or y is out else out.copy_(y)
 
         return run

@@ -74,8 +74,8 @@ def world() -> Any:
 
 def spelling(ranks: Any) -> object:
     """Plain values that stand for `ranks` while its group lives. They outlive a sliced mesh."""
-    if isinstance(ranks, DeviceMesh):
-        return "mesh", _torch.group_names_of(ranks)
+    if names := _torch.group_names_of(ranks):
+        return "mesh", names
     if isinstance(ranks, ProcessGroup):
         return "group", id(ranks)
     return list(ranks) if isinstance(ranks, range) else ranks

@@ -35,7 +35,10 @@ def all_gather_matmul(
         raise TypeError(f"bs must be a list of matrices, not {type(bs).__name__}")
     a, *bs = _checked_factors(a, bs)
     dim = checked_dim("gather_dim", gather_dim, a.shape)
-    members, return_a = bind(a, ("all_gather", ranks, None, "sum", False, dim))[0], bool(return_a)
+    members, return_a = (
+        bind(a, ("all_gather", ranks, None, "sum", False, dim)).members,
+        bool(return_a),
+    )
     _check_contraction(a.shape[-1] * (members.size if dim == a.ndim - 1 else 1), bs)
     if _is_composed(a) or not (is_traced(a) or _fused_gather(a, bs, members, dim, return_a)):
         gathered = all_gather(a, ranks, dim=dim)

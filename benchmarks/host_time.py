@@ -1,0 +1,61 @@
+"""What an eager Trainium all_reduce costs on the host, with a kernel that returns at once.
+
+This times the package's own Python, on the tests' stand-in. It says nothing about Trainium.
+Run `make hub` first.
+"""
+
+import functools
+import os
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+from torch.distributed.device_mesh import init_device_mesh
+
+ROOT = Path(__file__).resolve().parent.parent
+REPO = "local/all-reduce-hbm-neuron-kernels"
+
+
+def microseconds(call: Any) -> float:
+    return sorted(timeit.repeat(call, number=5000, repeat=15))[7] / 5000 * 1e6
+
+
+def measure(rank: int, folder: str) -> None:
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_KERNELS=f"{REPO}={ROOT / 'dist' / 'hub'}")
+    sys.path.insert(0, str(ROOT / "tests" / "standin"))
+    import torch_neuronx
+    from kernels import get_kernel
+
+    import all_reduce_hbm
+
+    def kernel(x: torch.Tensor, groups: object) -> torch.Tensor:
+        return x
+
+    torch_neuronx.wrap_nki = lambda _: {1: kernel, 2: kernel}
+    store = dist.FileStore(f"{folder}/store", 2)
+    dist.init_process_group("neuron", store=store, rank=rank, world_size=2)
+    mesh = init_device_mesh("neuron", (1, 2), mesh_dim_names=("dp", "tp"))["tp"]
+    x = torch.ones(128, 4096, dtype=torch.bfloat16).to("neuron")
+    copies = {"pip": all_reduce_hbm, "Hub": get_kernel(REPO, version=1, trust_remote_code=True)}
+    calls = {}
+    for source, ar in copies.items():
+        for form, ranks in {"the world": None, "a rank list": [0, 1], "a mesh": mesh}.items():
+            assert ar.explain(x, ranks).route == "nki"
+            calls[f"{source}, {form}"] = functools.partial(ar.all_reduce, x, ranks)
+    if rank == 0:
+        for name, call in calls.items():
+            print(f"{name:<20} {microseconds(call):5.2f} us")
+        on_cpu = torch.ones(1, 128, 4096)
+        reshaping = microseconds(lambda: on_cpu.view(128, 4096).view_as(on_cpu).detach())
+        print(f"a 3-D input adds two views and a detach; for a CPU tensor, {reshaping:.2f} us")
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        torch.multiprocessing.spawn(measure, (temporary,), nprocs=2)
