@@ -110,6 +110,7 @@ GLOBAL_FORWARD_HOOKS = (
 
 live_groups = c10d._pg_map
 ranks_by_group = c10d._pg_group_ranks
+MESH_GROUP_NAMES = "_dim_group_names"
 store_of = c10d._get_process_group_store
 
 
@@ -133,10 +134,6 @@ def serve_with_gloo(group: ProcessGroup, gloo: dist.ProcessGroupGloo) -> None:
 
 def name_of(group: ProcessGroup) -> str:
     return c10d._pg_names[group]
-
-
-def group_names_of(mesh: Any) -> list[str] | None:
-    return getattr(mesh, "_dim_group_names", None)
 
 
 def root_of(mesh: Any) -> Any:

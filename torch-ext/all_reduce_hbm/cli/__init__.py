@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from ..routes.base import COLLECTIVES
+from .cases import COLLECTIVES
 
 CONTENDERS = ("ours", "backend", "framework", "deepspeed", "intelmpi", "openmpi", "copy")
 

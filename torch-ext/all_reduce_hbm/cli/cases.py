@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast")
+
 
 def sample(rank: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Small whole numbers, whose sums are exact in any order and any float dtype."""

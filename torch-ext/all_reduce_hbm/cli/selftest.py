@@ -15,7 +15,6 @@ from .. import collectives
 from ..core.group import members_of
 from ..core.registry import communicator_of
 from ..errors import name_ranks
-from ..routes.base import COLLECTIVES
 from . import cases, machine, ranks
 from .findings import Finding
 
@@ -76,7 +75,7 @@ def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Fin
     rank, size = dist.get_rank(), dist.get_world_size()
     tests: list[tuple[str, tuple[int, ...], torch.dtype, dict[str, Any]]] = [
         (collective, (128 * size, 1024), dtype, {"src": 0} if collective == "broadcast" else {})
-        for collective in COLLECTIVES
+        for collective in cases.COLLECTIVES
         for dtype in (torch.bfloat16, torch.float32)
     ]
     tests += [("all_reduce", (1, 4096), torch.bfloat16, more) for more in ({}, {"retile": True})]

@@ -74,7 +74,7 @@ def world() -> Any:
 
 def spelling(ranks: Any) -> object:
     """Plain values that stand for `ranks` while its group lives. They outlive a sliced mesh."""
-    if names := _torch.group_names_of(ranks):
+    if names := getattr(ranks, _torch.MESH_GROUP_NAMES, None):
         return "mesh", names
     if isinstance(ranks, ProcessGroup):
         return "group", id(ranks)
