@@ -121,6 +121,7 @@ def beyond_32_bits():
     return segment_bytes()
 
 
+@pytest.mark.slow
 def test_more_than_2_to_the_32_elements_in_8_mib_a_rank():
     available = int(Path("/proc/meminfo").read_text().split("MemAvailable:")[1].split()[0]) << 10
     if available < 11 << 30:
@@ -144,6 +145,7 @@ def many_ranks():
     return segment_bytes()
 
 
+@pytest.mark.slow
 def test_64_ranks():
     with Ranks(64, backend=None) as ranks:
         assert all(0 < mapped <= 64 * (8 << 20) for mapped in ranks.run(many_ranks))

@@ -13,6 +13,8 @@ from oracle import FLOATS, INTEGERS, assert_same, bits, data, reduced
 from ranks import ROOT
 from support import command, require
 
+pytestmark = pytest.mark.slow
+
 CORE = ROOT / "all_reduce_hbm_cpu"
 KERNELS = [CORE / "kernels.cpp", *CORE.glob("isa_*.cpp")]
 PROTOCOL = [
