@@ -75,7 +75,7 @@ def world() -> Any:
 def spelling(ranks: Any) -> object:
     """Plain values that stand for `ranks` while its group lives. They outlive a sliced mesh."""
     if names := getattr(ranks, _torch.MESH_GROUP_NAMES, None):
-        return "mesh", names
+        return "mesh", names, hash(ranks)  # A later world uses the same names again.
     if isinstance(ranks, ProcessGroup):
         return "group", id(ranks)
     return list(ranks) if isinstance(ranks, range) else ranks
@@ -115,6 +115,8 @@ def _of_mesh(mesh: Any) -> Members:
     if mesh.get_coordinate() is None:
         raise ValueError(f"rank {dist.get_rank()} is not in {mesh}; only members call")
     members = _of_process_group(mesh.get_group())
+    if sorted(members.ranks) != sorted(mesh.mesh.tolist()):
+        raise ValueError(f"the process group of {mesh} has been destroyed; make the mesh anew")
     grid = _torch.root_of(mesh).mesh
     for dim in range(grid.ndim):
         rows = [tuple(row) for row in grid.movedim(dim, -1).reshape(-1, grid.shape[dim]).tolist()]
