@@ -72,6 +72,7 @@ class Key {
   explicit Key(const Replays& replays) : replays_(replays) {}
 
   Memory memory[kArguments];
+  bool interrupted = false;  // Python code has run and raised, as a signal handler may.
 
   const char* text() const { return reinterpret_cast<const char*>(words_); }
   size_t bytes() const { return length_ * sizeof *words_; }
@@ -134,6 +135,7 @@ class Key {
       return add_address(option);
     if (!may_spell) return false;
     const Owned spelled(PyObject_CallFunctionObjArgs(replays_.spelling, option, nullptr));
+    interrupted = !spelled;
     return spelled && add('~') && add_option(spelled, false);
   }
 
@@ -206,7 +208,7 @@ PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   PyObject* args[kArguments];
   for (Py_ssize_t i = 0; i < kArguments; ++i) args[i] = i < count ? given[i] : Py_None;
   Key key(replays);
-  if (!key.read(args)) return none_despite_errors();
+  if (!key.read(args)) return key.interrupted ? nullptr : none_despite_errors();
   if (!running) return PyBytes_FromStringAndSize(key.text(), key.bytes());
 
   bool found;

@@ -9,14 +9,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import all_reduce_hbm as ar
 from all_reduce_hbm import collectives
 from all_reduce_hbm.core import binding, registry, rendezvous
 from all_reduce_hbm.routes import neuron
 from oracle import assert_same, data
-from ranks import Ranks, my_rank, stand_in
+from ranks import Ranks, init, my_rank, stand_in
 from support import device, taking
 
 PACKAGE = os.path.dirname(ar.__file__)
@@ -165,3 +165,34 @@ def beside_groups_for_other_devices():
 def test_ranks_resolve_to_a_process_group_of_the_tensors_device():
     with Ranks(4, "gloo", setup=stand_in) as ranks:
         ranks.run(beside_groups_for_other_devices)
+
+
+def with_a_stale_mesh():
+    x, old = torch.ones(2), DeviceMesh.from_group(dist.new_group([0, 1]), "cpu")
+    name = old.get_group().group_name
+    assert (ar.all_reduce(x, old) == 2).all()
+    dist.destroy_process_group()
+    init(name="again")
+    alone = dist.new_group([0])
+    if my_rank() == 0:
+        assert alone.group_name == name
+        assert (ar.all_reduce(x, DeviceMesh.from_group(alone, "cpu")) == 1).all()
+        with pytest.raises(ValueError, match="has been destroyed"):
+            ar.all_reduce(x, old)
+
+
+def test_a_mesh_of_a_destroyed_world_does_not_pass_for_a_new_group():
+    with Ranks(2) as ranks:
+        ranks.run(with_a_stale_mesh)
+
+
+def interrupted_in_the_look_up():
+    x, mesh = torch.ones(2), DeviceMesh.from_group(dist.group.WORLD, "cpu")
+    ar.all_reduce(x, mesh)
+    once = mock.patch.object(DeviceMesh, "__hash__", side_effect=[KeyboardInterrupt, 1, 1, 1])
+    with once, taking(), pytest.raises(KeyboardInterrupt):
+        ar.all_reduce(x, mesh)
+
+
+def test_ctrl_c_in_the_replays_look_up_reaches_the_caller(on):
+    on("shm", 2, interrupted_in_the_look_up)

@@ -178,6 +178,22 @@ def test_ranks_that_disagree_all_see_each_call_and_recover_with_a_new_group():
             assert_all(results, ar.MismatchError, text, "rank 0: ", "rank 1: ", "rank 2: ")
 
 
+def disagree_with_a_message_open():
+    calls = [lambda: ar.all_reduce(x), lambda: ar.all_gather(x)]
+    for call in calls:  # So that the next are replayed.
+        call()
+    work = dist.irecv(torch.ones(1), 1 - my_rank())
+    with pytest.raises(ar.MismatchError):
+        calls[my_rank()]()
+    with pytest.raises(ar.CollectiveError):
+        work.wait()
+
+
+def test_a_mismatch_fails_the_open_messages_at_once():
+    with Ranks(2, "shm") as ranks:
+        ranks.run(disagree_with_a_message_open, deadline=20)
+
+
 def on_other_devices():
     ar.explain(torch.ones(1).to("neuron"))
     return failing(ar.all_reduce, torch.ones(6, 6).to("neuron" if my_rank() else "cpu"))

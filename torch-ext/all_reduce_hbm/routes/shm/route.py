@@ -97,6 +97,7 @@ class ShmRoute(OverlappingRoute):
         self.failure.repeat()
         error = explain_failure(plan, self.ranks, self.rank, self.timeout, **self.engine.failure())
         self.failure.keep(error)
+        self.engine.abandon()  # A mismatch raises no alarm, but open messages must fail too.
         raise error
 
     def _may_write(self, x: Tensor, out: Tensor, one_row: bool) -> bool:
