@@ -100,3 +100,23 @@ def options_of_from_linear():
 
 def test_from_linear_follows_every_option_that_it_takes(on):
     on("shm", 3, options_of_from_linear)
+
+
+def compiled_on_neuron():
+    torch.manual_seed(0)
+    whole, x = nn.Sequential(nn.Linear(8, 13), nn.Tanh(), nn.Linear(13, 8)), data(0, (128, 8))
+    first, last = ar.ColumnParallelLinear, ar.RowParallelLinear
+    sharded = nn.Sequential(first.from_linear(whole[0]), nn.Tanh(), last.from_linear(whole[2]))
+    torch.compiler.reset()
+    y = torch.compile(sharded.to("neuron"), fullgraph=True, backend="aot_eager")(x.to("neuron"))
+    y.sum().backward()
+    whole(x).sum().backward()
+    assert_close(y.cpu(), whole(x))
+    assert_close(
+        sharded[0].weight.grad.cpu(), whole[0].weight.grad.tensor_split(2)[dist.get_rank()]
+    )
+
+
+@pytest.mark.slow
+def test_a_pair_compiles_on_the_neuron_stand_in(on):
+    on("nki", 2, compiled_on_neuron)

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
@@ -55,7 +56,7 @@ def trains_alike(family):
     return replicated, attention.k_proj.weight.tolist()
 
 
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("size", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_gradients_and_ten_clipped_steps(on, family, size):
     replicated, keys = zip(*on("shm", size, trains_alike, family), strict=True)
@@ -156,6 +157,23 @@ def test_a_sharded_model_compiles_to_one_graph(on, family, size):
     on("shm", size, compiles, family)
 
 
+def compiles_with_dropout():
+    model = tiny("gpt2", num_hidden_layers=1, attn_pdrop=0.5, resid_pdrop=0.3)
+    model.loss_type = "ForCausalLM"
+    ar.parallelize(model, init_device_mesh("cpu", (2,)))
+    torch.compiler.reset()
+    losses = []
+    for run in (model, torch.compile(model, backend="eager")):
+        torch.manual_seed(0)
+        losses.append(torch.stack([loss(run), loss(run)]))
+    assert_close(*losses)
+
+
+@pytest.mark.slow
+def test_compiled_dropout_draws_from_the_same_streams(on):
+    on("shm", 2, compiles_with_dropout)
+
+
 def on_neuron():
     whole = tiny("mistral", hidden_size=128, attn_implementation="eager").eval()
     sharded = ar.parallelize(copy.deepcopy(whole), retile=True).to("neuron")
@@ -192,6 +210,7 @@ def trains_on(where):
     assert_same_weights(sharded, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "where"), [("nki", "neuron"), ("dist", "cpu")])
 def test_training_and_its_checks_on_the_other_routes(on, kind, where):
     on(kind, 2, trains_on, where)
@@ -212,6 +231,7 @@ def greedy(shard):
         return model.float().generate(**prompt, max_new_tokens=16, do_sample=False).tolist()
 
 
+@pytest.mark.slow
 def test_smollm2_gives_the_same_greedy_tokens_at_2_3_and_4_ranks(on):
     with Ranks(1) as alone:
         (expected,) = alone.run(greedy, False)

@@ -16,6 +16,7 @@ from families import (
     assert_same_logits,
     gradients,
     pair,
+    tiny,
     tokens,
     whole_gradients,
 )
@@ -33,8 +34,8 @@ def matches(family, sizes):
     assert ar.all_reduce(held) < 1.3 * whole.num_parameters()
 
 
-QUICK = ["phi3", "gpt2", "qwen3_moe"]
-OTHERS = ["gemma2", "gemma3_text", "olmo2", "granite", "smollm3", "ministral", "mixtral"]
+QUICK = ["gpt2", "mixtral"]
+OTHERS = ["phi3", "gemma2", "gemma3_text", "olmo2", "granite", "smollm3", "ministral", "qwen3_moe"]
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,21 @@ def bad_plans():
 
 def test_a_bad_plan_is_refused_by_name_and_changes_nothing(on):
     on("shm", 2, bad_plans)
+
+
+def foreign_code():
+    whole = tiny("llama")
+
+    class Mixing(type(whole.model.layers[0].mlp)):
+        def forward(self, x):
+            return self.down_proj(self.gate_proj(x).softmax(-1) * self.up_proj(x))
+
+    whole.model.layers[0].mlp.__class__ = Mixing
+    assert_same_gradients(ar.parallelize(copy.deepcopy(whole)), whole)
+
+
+def test_a_published_plan_does_not_vouch_for_other_code(on):
+    on("shm", 2, foreign_code)
 
 
 def sums_once_a_block():

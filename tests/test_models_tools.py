@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
@@ -34,7 +34,7 @@ from support import taking
 FILES = Path(__file__).parent / "files"
 
 
-@pytest.fixture(params=["even", "uneven"])
+@pytest.fixture(params=[pytest.param("even", marks=pytest.mark.slow), "uneven"])
 def both(request, on):
     """Runs function(sizes, ...) on 2 ranks that divide all, or on 4 that share KV heads."""
     size, sizes = (2, EVEN) if request.param == "even" else (4, {})
@@ -121,7 +121,7 @@ def resumes_checkpoint(family, sizes, folder):
     [
         ("llama", EVEN, 2, 2, True),
         ("llama", {}, 4, 2, False),
-        ("gpt2", {}, 2, 4, False),
+        pytest.param("gpt2", {}, 2, 4, False, marks=pytest.mark.slow),
         pytest.param("mixtral", {}, 2, 4, False, marks=pytest.mark.slow),
     ],
 )
@@ -158,6 +158,13 @@ def loads_only_its_own(sizes):
     optimiser, reference = adam(sharded), adam(whole)
     train(sharded, optimiser, [0])
     train(whole, reference, [0])
+    full = StateDictOptions(full_state_dict=True)
+    ours, expected = (
+        get_state_dict(*x, options=full) for x in [(sharded, optimiser), (whole, reference)]
+    )
+    assert_close(
+        (ours[0], ours[1]["state"]), (expected[0], expected[1]["state"]), atol=1e-4, rtol=0
+    )
     states = sharded.state_dict(), optimiser.state_dict()
     (own_weights, own_state), (weights, state) = from_rank(states, rank), from_rank(states, other)
     weights["model.norm.weight"] += 1
@@ -249,6 +256,7 @@ def lora_works(sizes, family, options, folder):
         ("llama", {}),
         pytest.param("gpt2", {}, marks=pytest.mark.slow),
         pytest.param("phi3", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"target_modules": ["k_proj", "o_proj"]}, marks=pytest.mark.slow),
         pytest.param(
             "qwen2",
             {"target_modules": ["embed_tokens", "k_proj", "lm_head"], "bias": "all"},
@@ -268,6 +276,12 @@ def other_adapters(folder):
     with pytest.raises(ValueError, match=r"ia3\.layer\.Linear"):
         get_peft_model(ar.parallelize(tiny("llama")), IA3Config())
 
+    experts = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    with pytest.raises(ValueError, match="ParamWrapper"):
+        with_lora(ar.parallelize(tiny("mixtral")), **experts)
+    whole, sharded = (with_lora(tiny("mixtral"), **experts) for _ in range(2))
+    assert_same_gradients(ar.parallelize(sharded), whole)
+
     whole, sharded = (with_lora(m, modules_to_save=["lm_head"]) for m in pair("mistral"))
     for model in (whole, sharded):
         torch.manual_seed(dist.get_rank() if model is sharded else 0)
@@ -281,6 +295,7 @@ def other_adapters(folder):
     assert_same_logits(PeftModel.from_pretrained(tiny("mistral"), folder), whole)
 
 
+@pytest.mark.slow
 def test_later_adapters_and_saved_modules_work_and_other_kinds_are_refused(on, tmp_path):
     on("shm", 2, other_adapters, tmp_path)
 
@@ -481,7 +496,7 @@ def data_by_tensor(how, family, sizes, folder):
     ("how", "family", "sizes"),
     [
         ("ddp", "llama", {}),
-        ("fsdp", "qwen3", {"num_key_value_heads": 1}),
+        pytest.param("fsdp", "qwen3", {"num_key_value_heads": 1}, marks=pytest.mark.slow),
         pytest.param("by hand", "llama", {}, marks=pytest.mark.slow),
         pytest.param("ddp", "llama", EVEN, marks=pytest.mark.slow),
         pytest.param("fsdp", "gpt2", EVEN, marks=pytest.mark.slow),

@@ -234,3 +234,13 @@ def profile_until(ended: torch.futures.Future, name: str, inputs: list[Tensor]) 
 def typed_future(tensors: list[Tensor]) -> Any:
     """A finished future whose value C++ sees as a list of tensors, not as a Python object."""
     return torch._C.fork(lambda: tensors)
+
+
+def before_full_state_dicts(gather: Callable[[Any], Any]) -> None:
+    """Pass what `get_state_dict` returns with full_state_dict=True through `gather` first."""
+    from torch.distributed.checkpoint import state_dict
+
+    finish = state_dict._maybe_full_or_cpu_state_dict
+    vars(state_dict)["_maybe_full_or_cpu_state_dict"] = lambda state, info: finish(
+        gather(state) if info.full_state_dict else state, info
+    )

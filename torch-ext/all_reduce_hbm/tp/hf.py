@@ -29,7 +29,8 @@ def models_in(root: nn.Module) -> dict[str, Any]:
 
 def published_plan(root: nn.Module) -> dict[str, str]:
     """Each base model's `base_model_tp_plan`, with its experts, its embedding and its head."""
-    plan, ends = {}, {}
+    plan: dict[str, str] = {}
+    ends = {}
     names = {module: name for name, module in root.named_modules()}
     for name, model in models_in(root).items():
         config = model.config
@@ -37,7 +38,8 @@ def published_plan(root: nn.Module) -> dict[str, str]:
         if found and model.base_model is model:
             plan |= {f"{name}.{key}".lstrip("."): style for key, style in found.items()}
             for path, module in model.named_modules(prefix=name):
-                if hasattr(module, "is_concatenated") and has_plain_experts(module):
+                adapted = path.endswith(".base_layer")  # Those stay whole.
+                if hasattr(module, "is_concatenated") and has_plain_experts(module) and not adapted:
                     plan[path] = "moe_tp_experts"
             embedding = getattr(model, "embed_tokens", None) or getattr(model, "wte", None)
             if embedding and is_plain_embedding(unwrapped(embedding)):

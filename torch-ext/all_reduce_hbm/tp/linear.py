@@ -13,13 +13,13 @@ from ..core.group import Ranks, members_of
 from .modules import Sharded
 from .projections import Column, Projection, Row
 from .shards import Layout, even_spans
-from .state import watch_optimisers
+from .state import watch_state
 from .wrappers import watch_wrappers
 
 _Self = TypeVar("_Self", bound="_ParallelLinear")
 
 # Whatever makes shards imports this module first.
-watch_optimisers()
+watch_state()
 watch_wrappers()
 
 

@@ -79,7 +79,7 @@ def _equalise_weights(model: nn.Module, steps: list[Step], ranks: Ranks) -> None
 
 
 def _shard(step: Step, ranks: Ranks, retile: bool) -> None:
-    module, base = step.module, type(step.module)
+    module, base = step.module, step.module.__class__
     if step.kind == "summed":
         return sum_gradients(module, Layout.over(ranks, (), 0))
     module.retile = retile

@@ -6,6 +6,7 @@ each layer gathers its output or splits its input, which is slower, and right wh
 """
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -156,8 +157,10 @@ def _is_closed(block: Block, published: bool) -> bool:
     planned = {id(p) for step in block.steps for p in step.module.parameters()}
     known = [id(p) in planned for n, p in block.module.named_parameters() if ".lora_" not in n]
     if not published:  # In a block of the user's own, the order of definition is all there is.
-        known = known[known.index(True) : len(known) - known[::-1].index(True)]
-    return all(known) and type(block.module).__name__ not in _MIXING
+        return all(known[known.index(True) : len(known) - known[::-1].index(True)])
+    kind = type(block.module)  # A published plan vouches for transformers' own code only.
+    trusted = kind.__module__.startswith("transformers.") and kind.__name__ not in _MIXING
+    return trusted and all(known)
 
 
 def _divide_block(model: nn.Module, name: str, block: Block, ranks: Ranks) -> bool:
@@ -216,12 +219,9 @@ def _own_layouts(step: Step, ranks: Ranks) -> dict[str, Layout]:
     shapes = {name: parameter.shape for name, parameter in step.module.named_parameters()}
     if not has_plain_experts(step.module):
         refuse(step.name, f"it has {list(shapes)}, not a 3-D down_proj and gate_up_proj or up_proj")
-    up, flipped = (
-        max(shapes.keys() - {"down_proj"}),
-        int(getattr(step.module, "is_transposed", False)),
-    )
+    (up,), flipped = shapes.keys() - {"down_proj"}, getattr(step.module, "is_transposed", False)
     length = shapes["down_proj"][2 - flipped]
-    unit = 8 if length % 8 == 0 else 1  # A grouped matmul needs rows of a multiple of 16 bytes.
+    unit = math.gcd(length, 8)  # A grouped matmul needs rows of a multiple of 16 bytes.
     spans, packed = even_spans(length, size, unit), shapes[up][1 + flipped] // length
     layouts = {"down_proj": Layout.over(ranks, spans, 2 - flipped)}
     if getattr(step.module, "is_concatenated", True):

@@ -1,7 +1,9 @@
 """The forwards of column- and row-parallel layers, for any module with a weight and a bias."""
 
+from typing import Any
+
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..collectives import all_reduce, copy_to_group
 from ..core.group import Ranks
@@ -13,8 +15,8 @@ from .shards import Layout
 
 
 class Projection(Sharded):
-    weight: nn.Parameter
-    bias: nn.Parameter
+    weight: Tensor
+    bias: Any
     region: Region | None = None
     sequence_parallel = False
     transposed = False  # The weight is [in, out], as in GPT-2's Conv1D.

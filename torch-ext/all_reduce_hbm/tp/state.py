@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from .._torch import before_full_state_dicts, tree_map_only
 from .lockstep import sendable
 from .shards import layout_of
 from .tensors import Shard, mark, plain
@@ -21,21 +22,22 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     return gather_state(model.state_dict(keep_vars=True))
 
 
-@torch.no_grad()
 def gather_state(state: Any, wanted: Callable[[str], bool] = lambda name: True) -> Any:
     """Replace the wanted entries of `state` with whole copies on the CPU."""
-    done: dict[int, Tensor] = {}
-    for name, x in list(state.items()):
-        if isinstance(x, Tensor) and wanted(name):
-            if id(x) not in done:
-                whole: Any = plain(x)
-                whole = whole.full_tensor() if hasattr(whole, "placements") else whole
-                if isinstance(x, Shard):
-                    layout = x.shard_layout
-                    whole = layout.gather(sendable(whole, layout.ranks), layout.dim)
-                done[id(x)] = whole.to("cpu", copy=not isinstance(x, Shard))
-            state[name] = done[id(x)]
+    chosen = {name: x for name, x in state.items() if isinstance(x, Tensor) and wanted(name)}
+    distinct = {id(x): x for x in chosen.values()}
+    done = {key: _whole(x).to("cpu", copy=not isinstance(x, Shard)) for key, x in distinct.items()}
+    state.update({name: done[id(x)] for name, x in chosen.items()})
     return state
+
+
+def _whole(x: Tensor) -> Tensor:
+    own: Any = plain(x)
+    own = own.full_tensor() if hasattr(own, "placements") else own
+    if not isinstance(x, Shard):
+        return own
+    layout = x.shard_layout
+    return layout.gather(sendable(own, layout.ranks), layout.dim).to(x.device)
 
 
 @torch.no_grad()
@@ -96,16 +98,12 @@ def _before_step(optimiser: Optimizer, *_: object) -> None:
         )
     for parameter in shards:
         state = optimiser.state.get(parameter, {})
-        if any(
-            isinstance(x, Tensor) and x.ndim and x.shape != parameter.shape for x in state.values()
-        ):
+        if any(getattr(x, "shape", ()) not in ((), parameter.shape) for x in state.values()):
             state.update(_fitted(state, parameter))  # It was made before the sharding.
 
 
-def watch_optimisers() -> None:
+def watch_state() -> None:
     """torch has a hook for every optimiser's step, but none for its state dict."""
-    from torch.optim.optimizer import register_optimizer_step_pre_hook
-
     save, load = Optimizer.state_dict, Optimizer.load_state_dict
 
     @functools.wraps(save)
@@ -118,3 +116,4 @@ def watch_optimisers() -> None:
 
     Optimizer.state_dict, Optimizer.load_state_dict = state_dict, load_state_dict  # type: ignore[method-assign]
     register_optimizer_step_pre_hook(_before_step)
+    before_full_state_dicts(functools.partial(tree_map_only, Shard, _whole))

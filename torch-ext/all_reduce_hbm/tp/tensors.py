@@ -162,7 +162,7 @@ ForkingPickler.register(Shard, lambda x: (mark, (plain(x), Layout(*x.shard_layou
 def mark(x: Any, layout: Layout, kind: type | None = None) -> Any:
     """Make `x` a shard, in place."""
     kind = kind or (ShardParameter if isinstance(x, nn.Parameter) else Shard)
-    x.__class__, x.shard_layout = _combined(kind, type(x)), layout
+    x.__class__, x.shard_layout = _combined(kind, x.__class__), layout
     return x
 
 
@@ -200,7 +200,7 @@ def _combined(kind: type, base: Any) -> type:
 
 @functools.cache
 def _is_elementwise(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if name[:1] != "_" else None
+    packet: Any = getattr(torch.ops.aten, name, None) if name[:1] != "_" else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()
     pointwise = any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
     return pointwise or name in _COPIES or name.endswith("_like")
@@ -227,7 +227,7 @@ def _pieces(shard: Shard) -> Iterator[tuple[torch.Size, Tensor]]:
 
 
 def _as_norms(x: Any, sources: list[Any]) -> Tensor:
-    x.__class__, x.sources = _combined(_Norms, type(x)), sources
+    x.__class__, x.sources = _combined(_Norms, x.__class__), sources
     return x
 
 

@@ -23,7 +23,8 @@ def check_adapter(wrapper: Any, name: str) -> None:
     if variants or not known or getattr(unwrapped(wrapper), "sequence_parallel", False):
         raise ValueError(
             f"{name} is sharded, and takes plain LoRA without sequence parallelism, not "
-            f"{', '.join(variants) or kind}; merge this adapter into the whole model instead"
+            f"{', '.join(variants) or kind}; leave it out of the adapter's targets, or merge the "
+            "adapter before parallelize"
         )
 
 
