@@ -245,7 +245,7 @@ def _respect_ties(model: nn.Module, steps: list[Step]) -> None:
         step = divided.get(module)
         for name, parameter in module.named_parameters(recurse=False):
             layout = step and step.layouts.get(name if step.kind in ROWS else "weight")
-            holders.setdefault(id(parameter), []).append((step, layout and layout[:-1]))
+            holders.setdefault(id(parameter), []).append((step, layout and layout.stored))
     for tied in holders.values():
         if len({layout for _, layout in tied}) > 1:
             for step in (step for step, layout in tied if step and layout):

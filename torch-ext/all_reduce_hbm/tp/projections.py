@@ -66,7 +66,7 @@ class Row(Projection):
         if self.region:
             self.region.close()
         if self.split_input:
-            input = self.layout.along(-1).take(copy_to_group(input, self.ranks))
+            input = self.layout.take(copy_to_group(input, self.ranks), -1)
         usual = not (self.keeps_whole or self.transposed)
         weight, bias = (self.weight, self.bias) if usual else self.operands()
         return row_parallel(input, weight, bias, self.ranks, self.retile, self.sequence_parallel)

@@ -1,7 +1,8 @@
 """How a dimension of a tensor is divided over a group."""
 
+import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -34,8 +35,9 @@ def split_heads(heads: int, kv_heads: int, size: int) -> tuple[Spans, Spans]:
     return tuple(queries for queries, _ in shares), tuple(kv for _, kv in shares)
 
 
-class Layout(NamedTuple):
-    """Which rank holds what. Files store all but `ranks`, in this order, so only append to it."""
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which rank holds what."""
 
     members: tuple[int, ...]  # Global ranks.
     rank: int  # The holder's place among them.
@@ -53,7 +55,12 @@ class Layout(NamedTuple):
         return self  # A copy of a model stays in the same group.
 
     def along(self, dim: int) -> "Layout":
-        return Layout(self.members, self.rank, self.spans, dim, self.packed, self.ranks)
+        return dataclasses.replace(self, dim=dim)
+
+    @property
+    def stored(self) -> tuple[Any, ...]:
+        """What users' files hold, so it must go on making a Layout."""
+        return self.members, self.rank, self.spans, self.dim, self.packed
 
     @property
     def length(self) -> int:
@@ -77,16 +84,16 @@ class Layout(NamedTuple):
     def whole_shape(self, shard: Tensor) -> torch.Size:
         return torch.Size((*shard.shape[: self.dim], self.length, *shard.shape[self.dim + 1 :]))
 
-    def take(self, whole: Tensor) -> Tensor:
+    def take(self, whole: Tensor, dim: int | None = None) -> Tensor:
         """This rank's shard of `whole`."""
-        (start, stop), dim = self.spans[self.rank], self.dim % whole.ndim
+        (start, stop), dim = self.spans[self.rank], (self.dim if dim is None else dim) % whole.ndim
         pieces = whole.unflatten(dim, (self.packed, -1))
         return pieces.narrow(dim + 1, start, stop - start).flatten(dim, dim + 1)
 
     def gather(self, shard: Tensor, dim: int) -> Tensor:
         """The whole tensor, from shards that may be unequal or shared."""
         if self.packed > 1:
-            piece = self._replace(packed=1)
+            piece = dataclasses.replace(self, packed=1)
             return torch.cat([piece.gather(x, dim) for x in shard.chunk(self.packed, dim)], dim)
         lengths = [stop - start for start, stop in self.spans]
         longest = max(lengths)

@@ -74,7 +74,7 @@ class Shard(Tensor):
         stored: Any = plain(self)
         if isinstance(self, nn.Parameter):
             stored = nn.Parameter(stored, self.requires_grad)
-        stored.shard_layout = self.shard_layout[:-1]
+        stored.shard_layout = self.shard_layout.stored
         return stored.__reduce_ex__(protocol)
 
     # What torch.distributed.checkpoint asks of a sharded tensor.
@@ -156,7 +156,7 @@ class _Norms(Tensor):
 
 _C_DATA: Any = Tensor.data
 _C_GRAD: Any = Tensor.grad
-ForkingPickler.register(Shard, lambda x: (mark, (plain(x), Layout(*x.shard_layout[:-1]))))
+ForkingPickler.register(Shard, lambda x: (mark, (plain(x), Layout(*x.shard_layout.stored))))
 
 
 def mark(x: Any, layout: Layout, kind: type | None = None) -> Any:
