@@ -194,7 +194,16 @@ def _combined(kind: type, base: Any) -> type:
             for x, own in ours.items():
                 x.__class__ = own
 
+    def flatten(x: Any) -> Any:
+        names, context = base.__tensor_flatten__(x)
+        return names, (context, x.shard_layout)
+
+    def unflatten(inner: Any, context: Any, *sizes: Any) -> Any:
+        return mark(base.__tensor_unflatten__(inner, context[0], *sizes), context[1], kind)
+
     members = {"wrapper_class": base, "__torch_dispatch__": classmethod(dispatch)}
+    if issubclass(kind, Shard):  # The compiler rebuilds its inputs, and checks their class.
+        members |= {"__tensor_flatten__": flatten, "__tensor_unflatten__": staticmethod(unflatten)}
     return type(base.__name__, (kind, base), members)
 
 
