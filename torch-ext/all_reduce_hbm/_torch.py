@@ -88,7 +88,8 @@ is_zero_tensor = Tensor._is_zerotensor
 is_functionalized = torch._is_functional_tensor
 is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 increment_versions = torch._C._increment_version
-empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # Skips the dispatcher.
+# This allocator skips the dispatcher, and so takes half the time.
+empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 assert_in_graph = torch._assert_async
 

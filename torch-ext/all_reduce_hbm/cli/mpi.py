@@ -79,8 +79,8 @@ def _run_deputies(command: list[str]) -> None:
 def _through(world: Any, in_place: Any, collective: str, x: Tensor, given: Tensor) -> Any:
     from numpy import empty
 
-    array, given_array, shape, wrap = x.numpy(), given.numpy(), given.shape, torch.from_numpy
-    shape, dtype = tuple(shape), array.dtype
+    array, given_array, wrap = x.numpy(), given.numpy(), torch.from_numpy
+    shape, dtype = given_array.shape, array.dtype
     if collective == "broadcast":
         new = array.copy if world.rank == 0 else lambda: empty(shape, dtype)
         return lambda: world.Bcast(out := new()) or wrap(out), lambda: world.Bcast(array) or x

@@ -136,7 +136,7 @@ class Communicator:
         if device == "cpu" and self._gloo:
             return self._gloo
         if device in self._groups and (known := self._groups[device]()) in live_groups:
-            return known  # type: ignore[return-value]
+            return known
         group = process_group_of(self.members, device)
         if device == "cpu" and (group is None or "shm" in dist.get_backend(group)):
             return self.gloo()
@@ -159,7 +159,7 @@ class Communicator:
         return self._gloo
 
     def _connect(self, name: str, rank: int, size: int) -> ProcessGroup:
-        store = self._store
+        store: Any = self._store
         with contextlib.suppress(RuntimeError):  # Not every store can.
             store = store.clone()  # gloo blocks its client, which other threads may need.
         prefixed = dist.PrefixStore(f"all_reduce_hbm/{name}", store)

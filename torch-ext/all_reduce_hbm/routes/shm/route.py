@@ -67,11 +67,10 @@ class ShmRoute(OverlappingRoute):
         result, one_row = result_shape(call, shape, self.size), math.prod(shape[: call.dim]) == 1
 
         def run(x: Tensor, out: Tensor | None) -> Tensor:
-            if fresh := out is None or not self._may_write(x, out, one_row):
-                out = x.new_empty(result)
-            if not self.engine.run(plan, x.data_ptr(), out.data_ptr(), fresh):  # type: ignore[union-attr]
+            y = out if out is not None and self._may_write(x, out, one_row) else x.new_empty(result)
+            if not self.engine.run(plan, x.data_ptr(), y.data_ptr(), y is not out):
                 self.fail(plan)
-            return out  # type: ignore[return-value]
+            return y
 
         return run
 
