@@ -364,6 +364,7 @@ def unequal_inputs(sizes):
         {"input_ids": one_changed},
         {"input_ids": batch.flip(0) if odd else batch},
         {"input_ids": tokens(0, 9 + odd)},
+        {"input_ids": torch.cat([tokens(0, 600), one_changed], 1)},
         {"input_ids": batch, "labels": one_changed},
         {"input_ids": batch, "attention_mask": (one_changed == batch).long()},
         {"inputs_embeds": embeds.flip(1) if odd else embeds},

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._torch import assert_in_graph
+from .._torch import are_transforms_active, assert_in_graph
 from ..collectives import all_gather, broadcast
 from ..core.group import Ranks, members_of
 from ..errors import name_ranks
@@ -29,6 +30,7 @@ class Lockstep:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks, self.members, self.inside = ranks, members_of(ranks).ranks, False
+        self.device = sendable(torch.empty(0, device="cpu"), ranks).device
 
     def __deepcopy__(self, memo: Any) -> "Lockstep":
         return Lockstep(self.ranks)
@@ -39,7 +41,7 @@ class Lockstep:
         if torch.compiler.is_compiling():
             tensors = list(_tensors_in([args, kwargs]))
             if tensors and all(x.is_cpu for x in tensors):
-                table = all_gather(_fingerprint(tensors)[None], self.ranks)
+                table = all_gather(_fingerprint(tensors), self.ranks)
                 assert_in_graph(~_differing(table).any(), f"the ranks' inputs differ. {_CURE}")
             return forward(*args, **kwargs)
         with self._entered(model, [args, kwargs], torch.is_grad_enabled(), model.training):
@@ -72,8 +74,9 @@ class Lockstep:
                 generator.set_rng_state(state)
 
     def _check(self, value: Any, what: str, cure: str) -> None:
-        table = gathered(_fingerprint(_tensors_in(value)), self.ranks)
-        if (differing := _differing(table)).any():
+        own = _fingerprint(list(_tensors_in(value))).to(self.device)
+        table = all_gather(own, self.ranks)
+        if not torch.equal(table, own.expand_as(table)) and (differing := _differing(table)).any():
             odd = name_ranks([rank for i, rank in enumerate(self.members) if differing[i]])
             raise ValueError(f"{odd} {what} than rank {self.members[0]}. {cure}")
 
@@ -131,7 +134,7 @@ def _from_first(x: Tensor, ranks: Ranks) -> Tensor:
 def _tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         if value.layout == torch.strided and value.numel() and not value.is_meta:
-            yield value.detach()
+            yield value
     elif isinstance(value, Mapping):
         for name in sorted(value, key=str):
             if "cache" not in str(name) and "past" not in str(name):  # Each rank has its own heads.
@@ -141,20 +144,25 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-def _fingerprint(tensors: Iterable[Tensor]) -> Tensor:
-    """A hash of the integers, and the direction and size of the floats."""
-    integers, floats = torch.zeros(1, dtype=torch.int64, device="cpu"), torch.zeros(2, device="cpu")
+def _fingerprint(tensors: list[Tensor]) -> Tensor:
+    """One row: a hash of the integers, and the direction and size of the floats."""
+    watched = torch.compiler.is_compiling() or are_transforms_active()
+    if not watched and all(x.numel() <= 1024 and not x.is_floating_point() for x in tensors):
+        code = zlib.crc32(str([x.tolist() for x in tensors]).encode())  # A decode step's: quicker.
+        return torch.tensor([[code % _PRIME, 0, 0]], dtype=torch.float32, device="cpu")
+    integers = torch.zeros(1, dtype=torch.int64, device="cpu")
+    floats = torch.zeros(2, dtype=torch.float32, device="cpu")
     for index, x in enumerate(tensors):
         first = 1009 * index + (x.shape[0] if x.ndim else 1)
         if x.is_floating_point() or x.is_complex():
-            x = (x.real if x.is_complex() else x).flatten().float()
+            x = (x.real if x.is_complex() else x).detach().flatten().float()
             wave = (2.4 * torch.arange(first, first + len(x), device=x.device).float()).sin()
             norm = torch.linalg.vector_norm(x)
             floats += torch.stack([(x * wave).sum() / norm, norm.log()]).nan_to_num(0, 0, 0).cpu()
         else:
             weights = torch.arange(first, first + x.numel(), device="cpu") ** 3
             integers += (weights * x.cpu().flatten().long() + weights).sum()
-    return torch.cat([integers % _PRIME, floats])
+    return torch.cat([integers % _PRIME, floats])[None]
 
 
 def _differing(table: Tensor) -> Tensor:
