@@ -30,8 +30,8 @@ def messages() -> None:
     The ranks are not pinned, since gloo's own thread would have to share its rank's core.
     """
     if "OMPI_COMM_WORLD_SIZE" not in os.environ:
-        launcher = [*mpi.launch_words("openmpi"), "-n", "2"]
-        sys.exit(subprocess.call([*launcher, sys.executable, *sys.argv]))
+        launcher = mpi.launch_words("openmpi") or sys.exit("this needs Open MPI and mpi4py")
+        sys.exit(subprocess.call([*launcher, "-n", "2", sys.executable, *sys.argv]))
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -82,7 +82,7 @@ def overhead() -> None:
         dist.destroy_process_group()
     referee = join()
     for name, (direct, through) in cases.items():
-        runs = {"direct": direct, "backend": partial(through, dist.group.WORLD)}
+        runs: dict[str, Any] = {"direct": direct, "backend": partial(through, dist.group.WORLD)}
         times = {**medians(runs, ROUNDS, referee), "PyTorch alone": idle[name]}
         say(f"{name}: " + ", ".join(f"{n} {t * 1e6:.1f} us" for n, t in times.items()))
 
