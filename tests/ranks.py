@@ -1,6 +1,7 @@
 """Real rank processes that run functions on request, with a deadline on everything."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import shutil
@@ -22,11 +23,14 @@ STAND_IN = ROOT / "tests" / "standin"
 DEADLINE = 240
 DIED = "the rank died"
 
-# Ranks are forked from a server that has imported these once. Nothing here may import
-# huggingface_hub, which would read its variables before a test has set them.
-multiprocessing.get_context("forkserver").set_forkserver_preload(
-    ["torch", "torch._dynamo", "pytest"]
-)
+# Ranks are forked from a server that has imported these once, and so share their memory.
+PRELOADED = [
+    *("torch", "torch._dynamo", "torch._functorch.aot_autograd", "torch.distributed.fsdp"),
+    *("torch.distributed.checkpoint", "pytest", "transformers.models.llama.modeling_llama", "peft"),
+]
+# These read variables on import, so a rank that is given any imports them anew.
+HUB_PACKAGES = ("huggingface_hub", "kernels", "transformers", "peft", "accelerate")
+multiprocessing.get_context("forkserver").set_forkserver_preload(PRELOADED)
 
 
 class Ranks:
@@ -152,6 +156,11 @@ def _begin(setup, backend, timeout):
 def _serve(pipe, variables):
     os.setpgid(0, 0)  # So that closing also ends a rank's own children.
     os.environ.update({name: str(value) for name, value in variables.items()})
+    gc.freeze()  # Collecting would copy every shared page.
+    if any(name.startswith(("HF_", "LOCAL_KERNELS")) for name in variables):
+        for name in [name for name in sys.modules if name.split(".")[0] in HUB_PACKAGES]:
+            if not name.startswith("kernels._rust"):  # It cannot be loaded twice.
+                del sys.modules[name]
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     with contextlib.suppress(EOFError):

@@ -79,5 +79,7 @@ def row_parallel(
         y = matmul_reduce_scatter(x, weight.t(), ranks, scatter_dim=-2)
         bias = None if bias is None else copy_to_group(bias, ranks)  # Each rank has other tokens.
     else:
-        y = all_reduce(matvec.linear(x, weight), ranks, retile=retile)
+        y = matvec.linear(x, weight)
+        reuse = y.is_cpu and not y.requires_grad  # It is in the caches, and nobody else has it.
+        y = all_reduce(y, ranks, retile=retile, out=y if reuse else None)
     return y if bias is None else y + bias.to(y.dtype)
