@@ -37,8 +37,10 @@ def all_reduce_rmsnorm(
         normed, hidden = _add_and_norm(all_reduce(x, ranks), residual, weight, eps)
     elif needs_grad(x, residual, weight):
         normed, hidden = AllReduceRmsnorm.apply(x, residual, weight, members, call, eps)
+    elif is_traced(x):
+        return rmsnorm(x, residual, weight, *members[:3], eps)
     else:
-        return _forward(x, residual, weight, members, eps, request)
+        return _run(x, residual, weight, members, eps, request)
     # The backward needs `hidden`, and the caller may edit the one that it gets.
     return normed, hidden.clone() if normed.requires_grad else hidden
 
@@ -54,7 +56,10 @@ class AllReduceRmsnorm(Function):
         call: Call,
         eps: float,
     ) -> tuple[Tensor, Tensor]:
-        normed, hidden = _forward(x, residual, weight, members, eps)
+        if is_traced(x):
+            normed, hidden = rmsnorm(x, residual, weight, *members[:3], eps)
+        else:
+            normed, hidden = _run(x, residual, weight, members, eps)
         ctx.members, ctx.call, ctx.eps = members, call, eps
         ctx.save_for_backward(hidden, weight)
         return normed, hidden
@@ -70,19 +75,6 @@ class AllReduceRmsnorm(Function):
         grad_residual = grad if ctx.needs_input_grad[1] else None
         grad_x = CopyToGroup.apply(grad, ctx.members, ctx.call)
         return grad_x, grad_residual, grad_weight, None, None, None
-
-
-def _forward(
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor,
-    members: Members,
-    eps: float,
-    request: Request | None = None,
-) -> tuple[Tensor, Tensor]:
-    if is_traced(x):
-        return rmsnorm(x, residual, weight, *members[:3], eps)
-    return _run(x, residual, weight, members, eps, request)
 
 
 @ordered_op
