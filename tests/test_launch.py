@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -32,7 +33,8 @@ os.write(1, (json.dumps([place, backend, routes, total, x.item()]) + "\\n").enco
 
 def launched(*launcher, **options):
     done = command(*launcher, sys.executable, "-c", PROGRAM, deadline=90, **options)
-    return sorted(map(json.loads, done.stdout.splitlines()))
+    reports = re.findall(r"\[\[.*\]", done.stdout)  # torch 2.10's gloo prints there too.
+    return sorted(map(json.loads, reports))
 
 
 @pytest.mark.parametrize(
