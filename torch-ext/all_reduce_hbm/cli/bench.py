@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import json
 import os
+import platform
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -69,6 +70,8 @@ def _problem(options: argparse.Namespace) -> str | None:
     for package, needed in needs.items():
         if needed and not importlib.util.find_spec(package):
             return f"{package} is not installed; it comes with the bench extra"
+    if "deepspeed" in wanted and not _runs_deepspeed():
+        return "DeepSpeed's kernel needs AVX-512, which this CPU lacks"
     for name in MPIS:
         if name in wanted and not mpi.launch_words(name):
             return f"{name} needs mpi4py and that MPI; `make bench` installs them"
@@ -77,6 +80,10 @@ def _problem(options: argparse.Namespace) -> str | None:
     if options.plot and Path(options.plot).suffix not in (".png", ".svg"):
         return f"cannot write {options.plot}: the name must end in .png or .svg"
     return None
+
+
+def _runs_deepspeed() -> bool:
+    return platform.machine() != "x86_64" or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _field(
@@ -90,6 +97,7 @@ def _field(
         "framework": lambda: contenders.through(dist.new_group(backend="gloo") if on_cpu else None),
         "deepspeed": one_host
         and importlib.util.find_spec("deepspeed")
+        and _runs_deepspeed()
         and (lambda: contenders.deepspeed(referee)),
         "copy": on_cpu and (lambda: contenders.local_copy),
     }
