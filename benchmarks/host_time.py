@@ -6,6 +6,7 @@ Run `make hub` first.
 
 import functools
 import os
+import statistics
 import sys
 import tempfile
 import timeit
@@ -22,7 +23,7 @@ REPO = "local/all-reduce-hbm-neuron-kernels"
 
 
 def microseconds(call: Any) -> float:
-    return sorted(timeit.repeat(call, number=5000, repeat=15))[7] / 5000 * 1e6
+    return timeit.timeit(call, number=1000) * 1e3
 
 
 def measure(rank: int, folder: str) -> None:
@@ -42,17 +43,17 @@ def measure(rank: int, folder: str) -> None:
     mesh = init_device_mesh("neuron", (1, 2), mesh_dim_names=("dp", "tp"))["tp"]
     x = torch.ones(128, 4096, dtype=torch.bfloat16).to("neuron")
     copies = {"pip": all_reduce_hbm, "Hub": get_kernel(REPO, version=1, trust_remote_code=True)}
-    calls = {}
+    calls: dict[str, Any] = {}
     for source, ar in copies.items():
         for form, ranks in {"the world": None, "a rank list": [0, 1], "a mesh": mesh}.items():
             assert ar.explain(x, ranks).route == "nki"
             calls[f"{source}, {form}"] = functools.partial(ar.all_reduce, x, ranks)
     if rank == 0:
-        for name, call in calls.items():
-            print(f"{name:<20} {microseconds(call):5.2f} us")
-        on_cpu = torch.ones(1, 128, 4096)
-        reshaping = microseconds(lambda: on_cpu.view(128, 4096).view_as(on_cpu).detach())
-        print(f"a 3-D input adds two views and a detach; for a CPU tensor, {reshaping:.2f} us")
+        y = torch.ones(1, 128, 4096)
+        calls["what a 3-D input adds, on the CPU"] = lambda: y.view(128, 4096).view_as(y).detach()
+        turns = [{name: microseconds(call) for name, call in calls.items()} for _ in range(201)]
+        for name in calls:
+            print(f"{name:<35} {statistics.median(turn[name] for turn in turns):5.2f} us")
     dist.barrier()
 
 

@@ -1,4 +1,4 @@
-"""Streams text from a Llama, Mistral or Qwen checkpoint that is sharded over the ranks.
+"""Streams text from a language model that is sharded over the ranks.
 
     python examples/generate.py --prompt "Why is the sky blue?"
 

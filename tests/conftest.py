@@ -17,6 +17,7 @@ KINDS = {
     "staged": {"setup": two_ranks_a_host},
     "backend": {"backend": "shm"},
 }
+MOST_RANKS = 20  # Kept at once, which bounds the memory.
 
 
 def pytest_addoption(parser):
@@ -24,7 +25,7 @@ def pytest_addoption(parser):
 
 
 class Worlds:
-    """Worlds of rank processes, kept from test to test until one fails in them."""
+    """Worlds of rank processes, kept from test to test until one fails or others need room."""
 
     def __init__(self, hardware):
         self.hardware, self.open = hardware, {}
@@ -38,7 +39,10 @@ class Worlds:
         if (kind, size) not in self.open:
             if self.hardware:  # A NeuronCore belongs to one process at a time.
                 self.close()
+            while sum(ranks for _, ranks in self.open) + size > MOST_RANKS:
+                self.open.pop(next(iter(self.open))).close()
             self.open[kind, size] = Ranks(size, **options)
+        self.open[kind, size] = self.open.pop((kind, size))  # The last to be closed.
         try:
             return self.open[kind, size].run(function, *args, **deadline)
         except BaseException:

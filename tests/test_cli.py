@@ -28,6 +28,7 @@ def test_doctor_alone():
     assert "Self-test" not in text
 
 
+@pytest.mark.slow
 def test_doctor_with_ranks():
     found = findings(
         command(
@@ -76,6 +77,7 @@ def test_doctor_fails(fault):
         assert ranks.run(doctor_with, fault, server.port, deadline=60)[0] == 1
 
 
+@pytest.mark.slow
 def test_bench_checks_and_times_every_collective(tmp_path):
     collectives = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
     contenders = ["ours", "backend", "framework", "openmpi", "copy"]
@@ -96,6 +98,7 @@ def test_bench_checks_and_times_every_collective(tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_bench_under_torchrun_on_the_stand_in(on_stand_in):
     words = "--nproc-per-node=2", "-m", "all_reduce_hbm", "bench", "--sizes", "8K", "--rounds", "1"
     text = command(*TORCHRUN, *words, env=on_stand_in).stdout

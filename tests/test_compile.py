@@ -50,6 +50,7 @@ def with_inductor(route, package=ar):
 
 
 @pytest.mark.parametrize("route", ["shm", "dist"])
+@pytest.mark.slow
 def test_inductor_with_dynamic_shapes(on, route):
     on(route, 2, with_inductor, route)
 
@@ -71,6 +72,7 @@ def with_each_form_of_ranks():
                 assert compiled(torch.tensor([rank]), ranks).tolist() == members, ranks
 
 
+@pytest.mark.slow
 def test_a_compiled_function_follows_its_ranks_argument(on):
     on("shm", 4, with_each_form_of_ranks)
 

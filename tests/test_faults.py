@@ -370,6 +370,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_rank_that_exits_with_an_unanswered_async_call_is_lost():
     script = sys.executable, "-c", EXITS_WITH_A_CALL_OPEN
     done = command(*TORCHRUN, "--nproc-per-node=2", "--no-python", *script, deadline=60)

@@ -59,6 +59,7 @@ def own_dev_shm(state):
 
 @pytest.mark.usefixtures("may_unshare")
 @pytest.mark.parametrize("state", ["64 MiB", "full", "read-only"])
+@pytest.mark.slow
 def test_dev_shm_does_not_matter(state):
     with Ranks(2, setup=functools.partial(own_dev_shm, state)) as ranks:
         ranks.run(correct, "shm", 0, 20 << 20)
@@ -204,6 +205,7 @@ def pry(owner, user):
 @pytest.mark.usefixtures("may_unshare")
 @pytest.mark.parametrize("user", [0, NOBODY])
 @pytest.mark.parametrize("target", [0, 2])
+@pytest.mark.slow
 def test_an_outsider_gets_no_segment_and_plants_none(target, user):
     with Ranks(3) as ranks, Ranks(1, None) as outsider:
         outsider.run(my_rank)
@@ -239,6 +241,7 @@ def join_over_tcp(port):
 
 
 @pytest.mark.parametrize(("backend", "count"), [("fake", 1000), ("gloo", 50), ("shm", 100)])
+@pytest.mark.slow
 def test_making_and_destroying_groups_leaks_nothing(backend, count):
     server = dist.TCPStore("127.0.0.1", 0, is_master=True)
     with Ranks(2, None, setup=tiny_slots if count > 100 else None) as ranks:

@@ -42,6 +42,7 @@ def launched(*launcher, **options):
     [(*TORCHRUN, "--nproc-per-node=3", "--no-python"), (*MPIRUN, "-n", "3")],
     ids=["torchrun", "mpirun"],
 )
+@pytest.mark.slow
 def test_launchers(launcher):
     expected = [[[r, 3, r, 3], "shm", ["shm"], 111, own] for r, own in enumerate([101, 10, 101])]
     assert launched(*launcher) == expected

@@ -27,6 +27,7 @@ def publish(server, hub, *words, **options):
     return command(sys.executable, script, *words, "--hub", hub, env=server.env, **options)
 
 
+@pytest.mark.slow
 def test_what_is_published_loads_with_get_kernel(server, hub):
     publish(server, hub, REPO)
     files = server.branches["v1"]

@@ -395,6 +395,7 @@ def compiled(case):
 
 
 @every_route
+@pytest.mark.slow
 def test_compile(on, case):
     on(case.kind, case.size, compiled, case)
 
