@@ -35,7 +35,9 @@ def correct(route="shm", seed=0, count=1000, ranks=None):
 def test_sigkill_leaves_nothing_behind(tmp_path):
     def traces():
         sockets = Path("/proc/net/unix").read_text().count("all_reduce_hbm")
-        return set(os.listdir("/dev/shm")), Path("/proc/sysvipc/shm").read_text(), sockets
+        # conda's torch has an OpenMP runtime that leaves a file of its own when it is killed.
+        files = {name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")}
+        return files, Path("/proc/sysvipc/shm").read_text(), sockets
 
     before = traces()
     with Ranks(2, env={"TMPDIR": tmp_path}) as ranks:
