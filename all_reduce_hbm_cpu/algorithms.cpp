@@ -56,7 +56,7 @@ void Collectives::send(char* to, const char* from, size_t bytes) {
 // Each round tries both ways. The first copies of each only bring the caches into its state.
 template <class Copy>
 void OneWayCopier::run(size_t bytes, const Copy& copy) {
-  constexpr unsigned kRound = 128, kTrial = 5, kWarming = 2;
+  constexpr unsigned kRound = 1024, kTrial = 5, kWarming = 2;
   const unsigned turn = turn_++ % kRound;
   if (turn == 2 * kTrial) streams_ = cost_[true] < cost_[false];
   if (turn >= 2 * kTrial) return copy(streams_);
@@ -182,7 +182,7 @@ bool Collectives::all_gather(const char* in, char* out, Block block) {
           const size_t owner = (rank + turn) % size;
           const char* from = owner == rank ? in + chunk.offset : channel_.inbox(owner);
           for_each_run(block, owner, chunk, [&](size_t whole, size_t at, size_t bytes) {
-            move(out + whole, from + at, bytes, large);
+            move(out + whole, from + at, bytes, large && !on_new_pages);
           });
         }
         traffic.read += (size - 1) * chunk.bytes;
@@ -244,7 +244,8 @@ bool Collectives::all_to_all(const char* in, char* out, const Span* sends, const
     for (size_t peer = 0; peer < size; ++peer) {
       const Span part = chunk_of(receives[peer]);
       if (peer == rank)
-        copy(out + part.offset, in + chunk_of(sends[rank]).offset, part.bytes, large);
+        copy(out + part.offset, in + chunk_of(sends[rank]).offset, part.bytes,
+             large && !on_new_pages);
       else
         receive(out + part.offset, channel_.inbox(peer) + cell_of(peer, rank) * cell, part.bytes,
                 large);
@@ -289,9 +290,9 @@ bool Collectives::broadcast(const char* in, char* out, size_t bytes, size_t root
     if (sending) send_one_way(channel_.outbox(), in + chunk.offset, chunk.bytes);
     if (!channel_.exchange()) return false;
     if (sending)
-      copy(out + chunk.offset, in + chunk.offset, chunk.bytes, large);
+      copy(out + chunk.offset, in + chunk.offset, chunk.bytes, large && !on_new_pages);
     else
-      receive(out + chunk.offset, channel_.inbox(root), chunk.bytes, large);
+      receive(out + chunk.offset, channel_.inbox(root), chunk.bytes, large && !on_new_pages);
     return true;
   });
 }

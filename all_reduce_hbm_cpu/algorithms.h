@@ -64,6 +64,7 @@ class Collectives {
   Workers workers;
   Traffic traffic;
   Dispute dispute;
+  bool on_new_pages = false;  // of the next result: the kernel zeroes those into the caches
 
   // `out` may be `in`. With `norm`, whose `hidden` is `out`, rows are normalised as they finish.
   bool all_reduce(const char* in, char* out, size_t bytes, Type type, Op op,

@@ -10,6 +10,7 @@ namespace arh {
 namespace {
 
 constexpr size_t kThreadedBytes = 128 << 10;
+constexpr size_t kMappedBytes = 32 << 20;  // From here malloc never reuses memory.
 constexpr size_t kHugePage = 2 << 20;
 
 // Page faults on a new output cost several times the collective, unless its pages are huge.
@@ -27,6 +28,7 @@ bool run_plan(Engine& engine, const Plan& plan, const Buffers& buffers) {
     prefer_huge_pages(normed, plan.result_bytes);
   }
   Collectives& run = engine.collectives;
+  run.on_new_pages = fresh && plan.result_bytes >= kMappedBytes;
   const size_t bytes = plan.block.bytes();
   switch (plan.kind) {
     case Kind::all_reduce: return run.all_reduce(in, out, bytes, plan.type, plan.op);

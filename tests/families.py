@@ -30,7 +30,7 @@ def tiny(family, **changes):
 
     sizes = {"hidden_size": 48, "intermediate_size": 61, "vocab_size": 101, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
-    if family in ("llama", "gpt2", "phi3"):
+    if family in ("llama", "gpt2", "phi3", "gemma2", "gemma3_text"):
         sizes["hidden_size"] = 72
     ends = {"bos_token_id": None, "eos_token_id": None}
     options = {**sizes, **heads, **OPTIONS.get(family, {}), **ends, **changes}

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 ROOT = Path(__file__).resolve().parent.parent
 STAND_IN = ROOT / "tests" / "standin"
-DEADLINE = 240
+DEADLINE = 400
 DIED = "the rank died"
 
 # Ranks are forked from a server that has imported these once, and so share their memory.

@@ -127,14 +127,10 @@ def broadcast(x: Tensor, src: int, ranks: Ranks = None, *, out: Tensor | None = 
 
 def _collective(pair: Any, request: Request, x: Tensor, out: Tensor | None) -> Tensor:
     bound = bind(x, request)
-    members, call, run = bound.members, bound.call, bound.run
-    if (
-        run
-        and bound.direct
-        and out is None
-        and not (x.requires_grad or x.is_neg() or is_zero_tensor(x))
-    ):
+    run, direct = bound.run, bound.direct and out is None
+    if run and direct and not (x.requires_grad or x.is_neg() or is_zero_tensor(x)):
         return run(x.contiguous())
+    members, call = bound.members, bound.call
     if out is not None:
         check_tensor("out", out)
         check_out(out, x, result_shape(call, x.shape, members.size))

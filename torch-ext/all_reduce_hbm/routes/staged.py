@@ -56,15 +56,16 @@ class StagedRoute(Route):
         op = "sum" if call.op == "avg" else call.op
         stages = functools.partial(getattr(self, f"_{call.collective}"), inside, op)
 
-        def run(x: Tensor) -> Tensor:
+        def run(x: Tensor, *out: Tensor | None) -> Tensor:
             for check in checks:
                 check()
-            return averaged(x, len(self._ranks), stages) if call.op == "avg" else stages(x)
+            return averaged(x, len(self._ranks), stages) if call.op == "avg" else stages(x, *out)
 
-        return stacked(call, shape, len(self._ranks), run)
+        direct = call.collective == "all_reduce" and call.op != "avg"
+        return run if direct else stacked(call, shape, len(self._ranks), run)
 
-    def _all_reduce(self, inside: _Stage, op: str, x: Tensor) -> Tensor:
-        total = inside(call := Call("all_reduce", op), x)
+    def _all_reduce(self, inside: _Stage, op: str, x: Tensor, out: Tensor | None = None) -> Tensor:
+        total = inside(call := Call("all_reduce", op), x, out)
         if self._between:
             total = self._between.bind(call, total.shape, total.dtype)(total, total)
         return inside(Call("broadcast"), total, total)
