@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import _torch
-from ..core import registry, replay
+from ..core import registry
 from ..core.communicator import Communicator, counts
 from ..core.group import Members
 from ..routes.shm.courier import Courier
@@ -125,8 +125,6 @@ class Served:
         self.leave()
         self.route = self.courier = self._shm = None
         registry.release_destroyed(also=self.communicator)
-        replay.forget(self.communicator)
-        self.communicator.close()
 
 
 def _is_open(outcome: concurrent.futures.Future[Any] | None) -> bool:

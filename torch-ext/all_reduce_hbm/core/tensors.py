@@ -23,11 +23,6 @@ def plain(x: Tensor) -> Tensor:
     return x.contiguous()
 
 
-def is_plain(x: Tensor) -> bool:
-    """Whether the core can read `x`'s real values as they lie."""
-    return x.is_cpu and x.is_contiguous() and not x.is_neg() and _has_memory(x)
-
-
 def writable(out: Tensor) -> bool:
     """Whether a route may write straight to `out`'s memory."""
     if out.is_cpu and type(out) not in (Tensor, Parameter):
