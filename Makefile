@@ -36,8 +36,8 @@ test-torch: $(BUILT)
 # The Neuron route, the CPU collectives and sharded weights, on the oldest torch and on conda-forge's Python.
 test-oldest: $(BUILT) $(OLDEST)/.installed
 	PYTHONPATH=$(abspath torch-ext) $(OLDEST)/bin/python -m pytest \
-		tests/test_neuron.py tests/test_routes.py tests/test_collectives.py tests/test_compile.py \
-		tests/test_dtypes.py tests/test_linear.py tests/test_weights.py
+		tests/routes/neuron/test_route.py tests/routes/test_routes.py tests/routes/test_collectives.py tests/core/test_compile.py \
+		tests/routes/test_dtypes.py tests/tp/test_linear.py tests/tp/test_weights.py
 
 # The plugins, in vLLM's and SGLang's own code.
 test-serving: $(SERVING)/.built
@@ -57,7 +57,7 @@ check-neuron:
 test-neuron:
 	$(PYTHON) -m pip install --quiet pytest
 	PYTHONPATH=$(abspath torch-ext):$$PYTHONPATH $(PYTHON) -m pytest -m neuron --hardware \
-		$$(grep -l mark.neuron tests/test_*.py)
+		$$(grep -rl --include="test_*.py" mark.neuron tests)
 
 bench-neuron:
 	@$(PYTHON) scripts/build_hub.py >/dev/null

@@ -8,7 +8,7 @@ and need a process group. So this class runs them itself, by three rules:
 - Any other runs on the gathered tensor. Its result is plain, and what it changed is written back.
 - A view is a `View` of the gathered tensor, which follows the weight and writes through to it.
 
-A plain tensor counts as whole and as equal on all ranks. tests/test_weights.py holds DTensor's own
+A plain tensor counts as whole and as equal on all ranks. test_weights.py holds DTensor's own
 behaviour beside ours, to show when a rule can go.
 """
 

@@ -264,7 +264,7 @@ EARLY = """
 import torch, torch.nn.functional as F
 {}
 import all_reduce_hbm as ar
-from test_decode_patches import assert_agree, models, steps_in_kernels
+from decode.test_patches import assert_agree, models, steps_in_kernels
 
 ar.init_process_group()
 whole, sharded = models("mistral")

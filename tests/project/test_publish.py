@@ -5,9 +5,9 @@ import pytest
 
 import build_hub
 from mock_hub import mock_hub
+from project.test_hub import CPU, REPO, VARIANTS, reduces
 from ranks import ROOT, Ranks
 from support import command
-from test_hub import CPU, REPO, VARIANTS, reduces
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import all_reduce_hbm as ar
 from all_reduce_hbm.routes.base import OPS, can_reduce
 from all_reduce_hbm.routes.neuron import backend
 from oracle import COLLECTIVES, FLOATS, INTEGERS, answer, assert_same, bits, data
+from routes.test_routes import in_graphs
 from support import device, taking
-from test_routes import in_graphs
 
 COMPLEX = [torch.complex32, torch.complex64, torch.complex128]
 DTYPES = [*FLOATS, *INTEGERS, *COMPLEX, torch.bool, torch.float8_e4m3fn, torch.float8_e5m2]

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from oracle import data
 from support import taking
-from test_models import tiny, tokens
+from tp.test_models import tiny, tokens
 
 
 def models():

@@ -3,8 +3,8 @@
 import pytest
 
 from ranks import ROOT
+from routes.shm.test_native import CORE, compiled
 from support import command
-from test_native import CORE, compiled
 
 SOURCES = [
     CORE / "transport/protocol.cpp",

@@ -37,7 +37,7 @@ from families import (
 from ranks import Ranks
 from support import private_bytes, taking
 
-FILES = Path(__file__).parent / "files"
+FILES = Path(__file__).parents[1] / "files"
 
 
 def state_of(model, optimiser):

@@ -10,9 +10,9 @@ import torch
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
+from integrations.test_transformers_styles import restoring_the_registry
 from ranks import ROOT, STAND_IN
 from support import BIN, command, taking
-from test_transformers_styles import restoring_the_registry
 
 pytestmark = pytest.mark.slow
 

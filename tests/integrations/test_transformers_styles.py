@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
+from project.test_hub import REPO, load
 from ranks import Ranks, stand_in
 from support import device, taking
-from test_hub import REPO, load
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "vocab_size": 66}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4, "pad_token_id": 40, "eos_token_id": 2}

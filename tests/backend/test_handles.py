@@ -22,9 +22,9 @@ from torch.testing import assert_close
 import all_reduce_hbm as ar
 from all_reduce_hbm import errors
 from all_reduce_hbm.core import queue
+from backend.test_tools import beside_gloo
 from oracle import assert_same, data, reduced
 from support import all_gather_single, reduce_scatter_single, taking
-from test_backend_tools import beside_gloo
 
 
 def exact(seed=0, shape=(4,)):

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 import build_hub
+from core.test_compile import compare, everything
 from oracle import assert_same, data
 from ranks import ROOT, Ranks, init, my_rank, stand_in
 from support import command, device, taking
-from test_compile import compare, everything
 
 REPO = "example/all-reduce-hbm-neuron-kernels"
 CPU, CUDA_12, CUDA_13 = (

@@ -12,8 +12,8 @@ import all_reduce_hbm as ar
 import hosts
 from oracle import COLLECTIVES, answer, assert_same, bits, data
 from ranks import Ranks, my_rank
+from routes.test_collectives import random_cases, run_case, special_values
 from support import all_gather_single, reduce_scatter_single, require, taking
-from test_collectives import random_cases, run_case, special_values
 
 
 @pytest.fixture(scope="module")
