@@ -24,7 +24,8 @@ if _TYPING:
     from . import layers
     from .integrations.transformers.styles import accelerate_transformers
     from .launch import init_process_group
-    from .models import ColumnParallelLinear, RowParallelLinear, from_pretrained, parallelize
+    from .models import ColumnParallelLinear, RowParallelLinear, parallelize
+    from .pretrained import from_pretrained
     from .tp.state import clip_grad_norm_, full_state_dict
 
 __all__ = [
@@ -62,7 +63,7 @@ _ON_FIRST_USE = {
     "ColumnParallelLinear": ".models",
     "RowParallelLinear": ".models",
     "parallelize": ".models",
-    "from_pretrained": ".models",
+    "from_pretrained": ".pretrained",
     "clip_grad_norm_": ".tp.state",
     "full_state_dict": ".tp.state",
 }

@@ -1,7 +1,7 @@
-"""The public ways to shard a model. Importing this joins the libraries that may then meet one."""
+"""Shards a model that exists. Importing this joins the libraries that may then meet one."""
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -11,17 +11,16 @@ from ._torch.compiler import no_entry_point
 from .core.group import Ranks
 from .integrations import accelerate, peft
 from .integrations.imports import when_imported
-from .integrations.transformers import attention, decoder, experts, loading, methods, plans, trainer
+from .integrations.transformers import attention, decoder, experts, methods, plans, trainer
 from .tp.ddp import check_data_parallel
-from .tp.exchange import equalise
 from .tp.linear import ColumnParallelLinear, RowParallelLinear
-from .tp.lockstep import Lockstep, replicated
+from .tp.lockstep import Lockstep
 from .tp.parallelize import keep_in_step, shard
 from .tp.plan import resolve
 from .tp.rng import has_dropout
 from .tp.state import before_step, is_sharded
 
-__all__ = ["ColumnParallelLinear", "RowParallelLinear", "from_pretrained", "parallelize"]
+__all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -63,28 +62,6 @@ def parallelize(
         peft.join(model)
     decoder.speed_up(model)
     return model
-
-
-def from_pretrained(
-    name: Any,
-    ranks: Ranks = None,
-    *,
-    auto_class: Any = None,
-    retile: bool = False,
-    plan: Mapping[str, str] | None = None,
-    **options: Any,
-) -> Any:
-    """Load a transformers model sharded, each rank reading only its own slices. All ranks call.
-
-    `auto_class` is `AutoModelForCausalLM` unless given, and `options` go to its `from_pretrained`.
-    The others are those of `parallelize`.
-    """
-    loaded = loading.load(
-        auto_class, name, options, lambda model: parallelize(model, ranks, retile=retile, plan=plan)
-    )
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
-    equalise(replicated(list(model.parameters())), ranks)  # A new head is drawn by each rank.
-    return loaded
 
 
 @no_entry_point  # Dynamo cannot look at a parent that is half made.
