@@ -29,7 +29,7 @@ def parallelize(
     model: _Model,
     ranks: Ranks = None,
     *,
-    retile: bool = False,
+    retile: bool = True,
     plan: Mapping[str, str] | None = None,
 ) -> _Model:
     """Shard a model over the group, in place, and return it. All ranks call.
