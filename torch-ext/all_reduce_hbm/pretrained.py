@@ -15,7 +15,7 @@ def from_pretrained(
     ranks: Ranks = None,
     *,
     auto_class: Any = None,
-    retile: bool = False,
+    retile: bool = True,
     plan: Mapping[str, str] | None = None,
     **options: Any,
 ) -> Any:
