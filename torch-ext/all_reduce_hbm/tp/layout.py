@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import Placement, Replicate, Shard
 
 from .._torch.sharding import packed_shard
@@ -51,6 +52,11 @@ def split_heads(heads: int, kv_heads: int, size: int) -> tuple[Spans, Spans]:
     return tuple(queries for queries, _ in shares), tuple(kv for _, kv in shares)
 
 
+def picklable(ranks: Ranks) -> Ranks:
+    """A process group cannot be pickled, but the list of its ranks names the same group."""
+    return list(members_of(ranks).ranks) if isinstance(ranks, ProcessGroup) else ranks
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
     """Which rank works on what."""
@@ -69,6 +75,9 @@ class Layout:
 
     def __deepcopy__(self, memo: Any) -> "Layout":
         return self  # A copy of a model stays in the same group.
+
+    def __reduce__(self) -> tuple[type["Layout"], tuple[object, ...]]:
+        return Layout, (*self.stored, picklable(self.ranks))
 
     def along(self, dim: int) -> "Layout":
         return dataclasses.replace(self, dim=dim)
