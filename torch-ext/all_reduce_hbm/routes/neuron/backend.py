@@ -3,6 +3,9 @@
 The Neuron backend casts most dtypes to int32 or fp32 by value, reduces integers in fp32, and
 broadcasts by summing with zeros. So it is given only what it keeps: words to move, and floats of
 32 bits or fewer to reduce.
+
+The device's own integer arithmetic saturates instead of wrapping, and a cast from int32 to a
+narrower integer may not compile. So nothing here overflows, and integers are narrowed as bits.
 """
 
 import functools
@@ -73,7 +76,7 @@ class BackendRoute(DistRoute):
             return super().reduce(call, rows)
         reduce = self.all_reduce if whole else self.reduce_scatter
         if dtype != torch.int32:
-            return reduce(rows.float(), call.op).int().to(dtype)
+            return _narrowed(reduce(rows.float(), call.op), dtype)
         if call.op == "sum":
             return _sum_of_limbs(rows, reduce)
         return _extreme_of_limbs(rows, call.op, self.all_reduce)[0 if whole else self.rank].clone()
@@ -113,10 +116,18 @@ def _values(words: Tensor, blocks: int, count: int, dtype: torch.dtype) -> Tenso
     return flat(words, dtype).view(blocks, -1)[:, :count].flatten()
 
 
+def _narrowed(totals: Tensor, dtype: torch.dtype) -> Tensor:
+    """Whole numbers in fp32 as a dtype of one or two bytes, wrapped as the CPU would."""
+    if dtype == torch.bool:
+        return totals != 0
+    return flat(totals.int(), dtype)[:: 4 // dtype.itemsize].clone()
+
+
 def _sum_of_limbs(rows: Tensor, reduce: Reduce) -> Tensor:
     """Sums int32 as two 16-bit limbs, and wraps as the CPU does."""
     high, low = reduce(torch.stack([rows >> 16, rows & 0xFFFF], -1).float(), "sum").int().unbind(-1)
-    return (high + (low >> 16)) << 16 | low & 0xFFFF
+    high = ((high + (low >> 16) + 0x8000) & 0xFFFF) - 0x8000  # Wrapped to a signed 16 bits.
+    return high << 16 | low & 0xFFFF
 
 
 def _extreme_of_limbs(rows: Tensor, op: str, all_reduce: Reduce) -> Tensor:
