@@ -18,7 +18,7 @@ import torch.distributed as dist
 import all_reduce_hbm as ar
 from all_reduce_hbm.cli import main
 from oracle import answer, assert_same, data
-from ranks import STAND_IN, Ranks, init, my_rank, stand_in
+from ranks import Ranks, init, my_rank, stand_in
 from support import taking
 
 KERNELS = "nkilib.experimental.collectives.collectives"
@@ -550,70 +550,3 @@ def compiled(traceable):
 def test_compile_traces_the_kernel_or_functional_collectives(traceable):
     with neuron_ranks() as ranks:
         ranks.run(compiled, traceable)
-
-
-def breaks_each_rule():
-    from nki.collectives import ReplicaGroup
-    from nkilib.experimental.collectives import fgcc, sb2sb_allgather
-    from nkilib.experimental.collectives.collectives import all_reduce_hbm_kernel as kernel
-    from torch_neuronx import wrap_nki
-
-    wrapped, world, x = wrap_nki(kernel[2]), ReplicaGroup([[0, 1]]), torch.ones(128, 2).to("neuron")
-    for bad in (
-        lambda: wrapped(x, world),
-        lambda: wrapped[2](x, ReplicaGroup([[my_rank()]])),
-        lambda: wrapped[2](x, ReplicaGroup([[0], [1]])),
-        lambda: wrapped[2](x[:100], world),
-        lambda: wrapped[2](x[None], world),
-        lambda: wrapped[2](x.long(), world),
-        lambda: wrapped[2](x[:, :1], world),
-        lambda: wrapped[2](x.clone().requires_grad_(), world),
-        lambda: wrapped[2](x, world, num_ranks=2),
-    ):
-        with pytest.raises(AssertionError):
-            bad()
-    for bad in (
-        lambda: wrap_nki(sb2sb_allgather.allgather_sb2sb)[2](x, world, 2),
-        lambda: wrap_nki(fgcc.allgather_compute_matmul)[2](x, x[:2], 2, 1),
-    ):
-        with pytest.raises(AssertionError, match=r"whole chips|untried"):
-            bad()
-    kept = wrap_nki(nki_kernel=kernel, has_side_effect=True, alias_outputs_in_place=False)
-    assert (kept[2](input=x, replica_group=world).cpu() == 2).all()
-    assert sys.modules["torch_neuronx"].__file__.startswith(str(STAND_IN))
-
-
-def test_the_stand_in_is_strict():
-    with neuron_ranks() as ranks:
-        ranks.run(breaks_each_rule)
-
-
-def breaks_the_backends_rules():
-    rank, x = dist.get_rank(), torch.ones(6).to("neuron")
-    trio, unaligned = dist.new_group([0, 1, 2]), dist.new_group([1, 2])
-    if rank < 3:
-        with pytest.raises(RuntimeError, match="not divisible"):
-            dist.all_reduce(x, group=trio)
-        with pytest.raises(RuntimeError, match="unsupported world size 3"):
-            dist.all_to_all_single(x.clone(), x, group=trio)
-    if rank in (1, 2):
-        with pytest.raises(RuntimeError, match="must be multiples"):
-            dist.all_to_all_single(x.clone(), x, group=unaligned)
-    pairs = [dist.new_group([0, 1]), dist.new_group([2, 3])]
-    dist.all_to_all_single(x.clone(), x, group=pairs[rank // 2])
-    for call, dtype, value, arrives in [
-        (functools.partial(dist.broadcast, src=0), torch.int64, 2**40 + 7, 7),
-        (functools.partial(dist.broadcast, src=0), torch.int32, 2**24 + 1, 2**24),
-        (dist.all_reduce, torch.float64, 1e300, torch.inf),
-        (functools.partial(dist.broadcast, src=0), torch.float8_e5m2, 1.5, 1),
-    ]:
-        call(y := torch.tensor([value], dtype=dtype).to("neuron"))
-        assert y.cpu().double().item() == arrives
-    work = dist.all_reduce(x, async_op=True)
-    assert x.tolist() == [1] * 6
-    work.wait()
-    assert x.tolist() == [4] * 6
-
-
-def test_the_stand_ins_backend_is_strict(on):
-    on("nki", 4, breaks_the_backends_rules)

@@ -17,15 +17,23 @@ sent = []  # The bytes of each call's input, once it is cast.
 def _host(x):
     if not isinstance(x, NeuronTensor) and not runtime.dispatching:
         raise RuntimeError("the neuron backend takes neuron tensors")
-    if x.numel() == 0 or not x.is_contiguous():
-        raise RuntimeError("the neuron backend takes no empty or strided tensor")
+    if x.numel() == 0:
+        raise RuntimeError("tensors cannot be empty")
     return getattr(x, "host", x)
 
 
 def _narrowed(x):
     """Other dtypes are cast by value: fp64 to fp32, and all the rest to int32."""
     target = torch.float32 if x.dtype == torch.float64 else torch.int32
-    return x.to(x.dtype if x.dtype in _KEPT else target, copy=True)
+    return x.contiguous().to(x.dtype if x.dtype in _KEPT else target, copy=True)
+
+
+def _land(out, result):
+    """Writing to a strided view shifts all of its storage by the view's offset."""
+    out.copy_(result)
+    if (offset := out.storage_offset()) and not out.is_contiguous():
+        storage = out.new_empty(0).set_(out.untyped_storage())
+        storage[offset:] = storage[:-offset].clone()
 
 
 def _run(name, start, out, x):
@@ -57,8 +65,10 @@ class NeuronGroup(dist.ProcessGroup):
         if not dist.is_initialized():
             assert not runtime.started, "the Neuron runtime was started before init_process_group"
             assert "LOCAL_RANK" in os.environ, "LOCAL_RANK chooses the NeuronCore"
+        runtime.started = True
         self.gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
         self._register_backend(torch.device("neuron"), self.BackendType.CUSTOM, self.gloo)
+        self._set_default_backend(self.BackendType.CUSTOM)
 
     def getBackendName(self):
         return "neuron"
@@ -126,7 +136,7 @@ class NeuronGroup(dist.ProcessGroup):
         result = torch.empty_like(out)
         sent.append(x.numel() * (x.element_size() if x.dtype in _KEPT else 4))
         runtime.enqueue(lambda: _run(name, start, result, x))
-        work = _Work(lambda: out.copy_(result))
+        work = _Work(lambda: _land(out, result))
         if in_a_graph or not opts.asyncOp:
             work.wait()
         if in_a_graph:  # What follows reads CPU tensors, which do not wait for the stream.

@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import (
@@ -13,23 +13,32 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
+from .arithmetic import check_cast, compute
+from .generator import Generator
+
 aten = torch.ops.aten
-_PRODUCTS = aten.mm.default, aten.bmm.default
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _ALLOCATING = aten.empty_like.default, aten.new_empty.default
 
 
-class Runtime(_DummyBackendModule):
-    started = False
+class Runtime(Generator, _DummyBackendModule):
+    """`torch.neuron`. Like the real one it has no `_initialized`, so a checkpoint does not even try
+    to restore its random state, and recomputes dropout with another mask.
+    """
+
     dispatching = False  # While set, CPU tensors stand for neuron ones.
 
     def __init__(self):
+        super().__init__()
         self.stream, self.queued = ThreadPoolExecutor(1), deque()
         self.waits = []  # What would have held the host until the device had caught up.
 
     def enqueue(self, work):
         """Run `work`, which may touch only CPU tensors, after all that was queued before it."""
         self.queued.append(self.stream.submit(torch.inference_mode()(work)))
+
+    def is_initialized(self):
+        return self.started
 
     def is_available(self):
         self.started = True
@@ -106,12 +115,15 @@ class NeuronTensor(torch.Tensor):
             runtime.waits.append(str(func))
         if leaves or not (func.is_view or func in _ALLOCATING):
             runtime.drain()
+        if func is aten._to_copy.default and not leaves:
+            check_cast(args[0].dtype, kwargs.get("dtype"))
+        if func is aten.copy_.default and all(isinstance(x, cls) for x in args[:2]):
+            check_cast(args[1].dtype, args[0].dtype)
+        draws = torch.Tag.nondeterministic_seeded in func.tags and not is_fake(tensors[0])
         before, runtime.dispatching = runtime.dispatching, True
         try:
-            if func in _PRODUCTS and args[0].dtype.itemsize == 2:  # Many CPUs are slow at 16 bits.
-                result = func(*(x.float() for x in host_args), **host_kwargs).to(args[0].dtype)
-            else:
-                result = func(*host_args, **host_kwargs)
+            with runtime.drawing() if draws else contextlib.nullcontext():
+                result = compute(func, host_args, host_kwargs)
         finally:
             runtime.dispatching = before
         if func is aten.copy_.default:
@@ -151,7 +163,22 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _attention(query, key, value, attn_mask=None, dropout_p=0.0, *rest, **options):
+    """Outside a compiled graph, the backward of attention forgets the forward's dropout."""
+
+    def attend(p):
+        composite = aten.scaled_dot_product_attention.default.decompose
+        return composite(query, key, value, attn_mask, p, *rest, **options)
+
+    dropped = attend(dropout_p)
+    if not dropout_p or not dropped.requires_grad or is_fake(query):
+        return dropped
+    whole = attend(0.0)
+    return dropped.detach() + (whole - whole.detach())
+
+
 _library = torch.library.Library("aten", "IMPL")
+_library.impl("scaled_dot_product_attention", _attention, "AutogradPrivateUse1")
 _library.impl("_copy_from", _copy, "PrivateUse1")
 for _op in (
     *(aten.empty.memory_format, aten.empty_strided.default),
