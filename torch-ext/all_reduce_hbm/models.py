@@ -17,7 +17,6 @@ from .tp.linear import ColumnParallelLinear, RowParallelLinear
 from .tp.lockstep import Lockstep
 from .tp.parallelize import keep_in_step, shard
 from .tp.plan import resolve
-from .tp.rng import has_dropout
 from .tp.state import before_step, is_sharded
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "parallelize"]
@@ -51,7 +50,7 @@ def parallelize(
     for name, adapter in adapters.items():
         peft.adopt_adapter(adapter, name)
     inner = [each for each in plans.models_in(model).values() if is_sharded(each)]
-    lockstep = Lockstep(ranks, plans.caches(), has_dropout(model))
+    lockstep = Lockstep(ranks, plans.caches())
     keep_in_step(dict.fromkeys([model, *inner]), lockstep)
     for each in inner:
         methods.join(each, lockstep)

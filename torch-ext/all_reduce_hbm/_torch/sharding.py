@@ -16,7 +16,6 @@ from torch.utils import _pytree
 
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 assert_in_graph = torch._assert_async
-DROPOUTS = torch.nn.modules.dropout._DropoutNd
 
 # DTensors and their meshes.
 

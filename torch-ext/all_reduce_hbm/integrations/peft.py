@@ -100,7 +100,6 @@ def _adopt_new(name: str, wrapper: Any, *_: object) -> None:
             matrix.region, matrix.retile = base.region, base.retile
             matrix.split(base.layout)
             if base.region and isinstance(dropout := wrapper.lora_dropout[key], nn.Dropout):
-                base.region.stream.has_dropout = True
                 dropout.register_forward_pre_hook(functools.partial(_choose_stream, base))
 
 

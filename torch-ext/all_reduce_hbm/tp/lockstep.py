@@ -33,12 +33,17 @@ class Lockstep:
     `caches` are the classes whose objects hold each rank's own heads.
     """
 
-    def __init__(self, ranks: Ranks, caches: tuple[type, ...], has_dropout: bool) -> None:
-        self.ranks, self.caches, self.has_dropout = ranks, caches, has_dropout
+    def __init__(self, ranks: Ranks, caches: tuple[type, ...]) -> None:
+        self.ranks, self.caches = ranks, caches
         self.members, self.inside, self.has_run = members_of(ranks).ranks, False, False
 
     def __deepcopy__(self, memo: Any) -> "Lockstep":
-        return Lockstep(self.ranks, self.caches, self.has_dropout)
+        return Lockstep(self.ranks, self.caches)
+
+    def join(self, model: nn.Module) -> None:
+        """Stand before the `forward` that `model` has now."""
+        vars(model)["lockstep"] = self
+        stand_before(model, "forward", self.forward)
 
     def forward(self, model: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if self.inside:
@@ -84,7 +89,7 @@ class Lockstep:
         result = forward(*args, **kwargs)
         made = [x for _, x in checks.leaves(result, self.caches) if isinstance(x, Tensor)]
         after = rng.random_state(made[0].detach() if made else before)
-        assert_in_graph(~rng.drew_apart(before, after, self.has_dropout, self.ranks), _SEEDS)
+        assert_in_graph(~rng.drew_apart(before, after, rng.has_dropout(model), self.ranks), _SEEDS)
         return result
 
     @contextlib.contextmanager
@@ -96,13 +101,11 @@ class Lockstep:
             chosen = [p for p in model.parameters() if p.requires_grad or not self.has_run]
             equalise(replicated(chosen), self.ranks)
             self.has_run = True
-        own = rng.take_first_state(next(model.parameters()).device, self.ranks) if draws else []
-        try:
+        with rng.first_ranks_state(self.ranks) if draws else contextlib.nullcontext():
+            if draws and rng.has_dropout(model):
+                rng.seed_device(next(model.parameters()).device)
             with self._marked_inside():
                 yield
-        finally:
-            for generator, state in own:
-                generator.set_rng_state(state)
 
     @contextlib.contextmanager
     def _marked_inside(self) -> Iterator[None]:
@@ -117,6 +120,11 @@ class Lockstep:
         if differing.any():
             odd = name_ranks([rank for i, rank in enumerate(self.members) if differing[i]])
             raise ValueError(f"{odd} {what} than rank {self.members[0]}. {cure}")
+
+
+def lockstep_of(model: nn.Module) -> Lockstep:
+    """That of a model which `parallelize` has sharded, or of the first such model in it."""
+    return next(vars(each)["lockstep"] for each in model.modules() if "lockstep" in vars(each))
 
 
 def replicated(parameters: list[Any]) -> list[Tensor]:

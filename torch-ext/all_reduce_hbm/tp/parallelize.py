@@ -11,12 +11,12 @@ from .exchange import equalise
 from .experts import Experts
 from .layout import Layout
 from .linear import Column, ColumnParallelLinear, Row, RowParallelLinear
-from .lockstep import Lockstep, stand_before
+from .lockstep import Lockstep
 from .mesh import mesh_of
 from .modules import combined
 from .plan import COLUMNS, Block, Step
 from .region import Region, sum_gradients
-from .rng import Stream, has_dropout
+from .rng import Stream
 from .state import check_state, is_sharded
 
 
@@ -38,7 +38,7 @@ def shard(
 
 def keep_in_step(models: Iterable[nn.Module], lockstep: Lockstep) -> None:
     for model in filter(is_sharded, models):
-        stand_before(model, "forward", lockstep.forward)
+        lockstep.join(model)
         model.register_load_state_dict_pre_hook(check_state)
 
 
@@ -60,7 +60,7 @@ def _convert(step: Step) -> None:
 
 
 def _enclose(block: Block, ranks: Ranks) -> None:
-    region = Region(Stream(members_of(ranks).rank, has_dropout(block.module)))
+    region = Region(Stream(block.module, members_of(ranks).rank))
     for step in block.steps:
         step.module.region = region
         if isinstance(step.module, Row) and has_hooks(step.module):

@@ -29,8 +29,7 @@ class Region:
         return self.inputs[-1][1]
 
     def close(self, *_: object) -> None:
-        if self.stream.aside:
-            self.stream.use_common()
+        self.stream.use_common()
         if self.inputs:
             self.inputs = []
 

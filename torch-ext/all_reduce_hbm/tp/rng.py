@@ -1,77 +1,111 @@
-"""Random numbers: equal where the ranks compute alike, and independent where they differ."""
+"""Random numbers: equal where the ranks compute alike, and independent where they differ.
 
-import zlib
-from typing import Any
+The CPU's generator is the *common stream*: all ranks draw the same numbers from it. Trainium's
+generator can be seeded, but its state can be neither read nor restored. So an accelerator's
+generator is only ever seeded anew, with numbers from the common stream.
+"""
+
+import contextlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._torch.sharding import DROPOUTS
 from ..collectives import all_gather
 from ..core.compile import ordered_op
 from ..core.group import Ranks
+from .digests import checksum
 from .exchange import from_first
+
+_DROPOUTS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
 
 
 class Stream:
-    """A rank's own random stream, for which the common one is put aside.
+    """A rank's own random numbers, for dropout on its own heads or features in one block.
 
-    That moves on only if this one was drawn from. So a model without dropout between its parallel
-    layers draws the numbers that the whole model would.
+    The block's forward must end with `use_common`, even if it raises. Each seed is drawn from the
+    common stream, so blocks get different masks, and a checkpoint that restores the CPU's state
+    gets the same ones again.
     """
 
-    def __init__(self, rank: int, has_dropout: bool) -> None:
-        self.rank, self.has_dropout = rank, has_dropout
-        self.aside: list[tuple[Any, Tensor, Tensor]] = []  # Generator, common state, first own.
+    def __init__(self, block: nn.Module, place: int) -> None:
+        self.block, self.place = block, place
+        self.device: torch.device | None = None  # Where the rank's own numbers are in use.
 
     def use_own(self, device: torch.device) -> None:
-        if is_compiling():
-            if self.has_dropout:
-                torch.compiler.disable(self.use_own)(device)
-        elif not self.aside:
-            common = [(each, each.get_rng_state()) for each in _generators(device)]
-            seed = int(_draw()) + self.rank
-            for each, state in common:
-                (torch.default_generator if each is torch.random else each).manual_seed(seed)
-                self.aside.append((each, state, each.get_rng_state()))
+        if self.device is None and has_dropout(self.block):
+            (torch.compiler.disable(self._leave) if is_compiling() else self._leave)(device)
 
     def use_common(self) -> None:
-        if self.aside and is_compiling():
-            torch.compiler.disable(self.use_common)()
-        elif self.aside:
-            drew = any(not torch.equal(each.get_rng_state(), own) for each, _, own in self.aside)
-            for each, state, _ in self.aside:
-                each.set_rng_state(state)
-            self.aside = []
-            if drew:
-                _draw()
+        if self.device is not None:
+            (torch.compiler.disable(self._return) if is_compiling() else self._return)(self.device)
+
+    def _leave(self, device: torch.device) -> None:
+        self.device = device
+        if device.type != "cpu":
+            return seed_device(device, self.place)
+        self.common = torch.get_rng_state()
+        torch.default_generator.manual_seed(_draw() + self.place)
+        self.unused = torch.get_rng_state()
+        return None
+
+    def _return(self, device: torch.device) -> None:
+        self.device = None
+        if device.type != "cpu":
+            return seed_device(device)
+        drew = not torch.equal(torch.get_rng_state(), self.unused)
+        torch.set_rng_state(self.common)
+        if drew:  # Otherwise the dropout outside the block goes on as in the whole model.
+            _draw()
+        return None
 
 
 def has_dropout(model: nn.Module) -> bool:
-    return any(
-        (isinstance(module, DROPOUTS) and module.p > 0)
-        or any(type(x) is float and x > 0 and "drop" in name for name, x in vars(module).items())
-        for module in model.modules()
-    )
+    """Whether a module in training mode has a dropout rate above zero."""
+    for module in model.modules():
+        if module.training and isinstance(module, _DROPOUTS) and module.p > 0:
+            return True
+        for name, x in vars(module).items() if module.training else ():
+            if "drop" in name and type(x) is float and x > 0:
+                return True
+    return False
 
 
-def take_first_state(device: torch.device, ranks: Ranks) -> list[tuple[Any, Tensor]]:
-    """Returns what to restore afterwards. Ranks that were seeded alike move on together."""
-    replaced = []
-    for generator in _generators(device):
-        own = generator.get_rng_state()
-        first = from_first(own, ranks)
-        if not torch.equal(own, first):
-            generator.set_rng_state(first)
-            replaced.append((generator, own))
-    return replaced
+def seed_device(device: torch.device, offset: int = 0) -> None:
+    """Seed an accelerator with the common stream's next number, plus `offset`."""
+    if device.type not in ("cpu", "meta"):
+        seed = _draw() + offset
+        with torch.random.fork_rng(devices=[]):  # Seeding Trainium may seed the CPU too.
+            torch.get_device_module(device).manual_seed(seed)
+
+
+def state_checksum() -> int:
+    return checksum(torch.get_rng_state())
+
+
+@contextlib.contextmanager
+def first_ranks_state(ranks: Ranks) -> Iterator[None]:
+    """Lend the first rank's common stream to the ranks that were seeded otherwise."""
+    own = torch.get_rng_state()
+    first = from_first(own, ranks)
+    if torch.equal(own, first):
+        yield
+        return
+    torch.set_rng_state(first)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(own)
 
 
 @ordered_op
 def random_state(after: Tensor) -> Tensor:
-    """A hash of the CPU's random state, taken when a compiled graph runs and has made `after`."""
-    return torch.tensor([zlib.crc32(bytes(torch.get_rng_state().tolist()))], device="cpu")
+    """`state_checksum`, taken when a compiled graph runs and has made `after`."""
+    return torch.tensor([state_checksum()], device="cpu")
 
 
 @random_state.register_fake
@@ -86,11 +120,5 @@ def drew_apart(before: Tensor, after: Tensor, surely_drew: bool, ranks: Ranks) -
     return apart if surely_drew else apart & (table[:, 0] != table[:, 1]).any()
 
 
-def _generators(device: torch.device) -> list[Any]:
-    """The modules that hold the random state of the CPU and of `device`."""
-    module = getattr(torch, device.type, None)
-    return [torch.random, module] if hasattr(module, "get_rng_state") else [torch.random]
-
-
-def _draw() -> Tensor:
-    return torch.randint(2**31, (), device="cpu")
+def _draw() -> int:
+    return int(torch.randint(2**31, (), device="cpu"))

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from ...tp import checks
+from ...tp import checks, rng
 from ...tp.exchange import gathered
 from ...tp.lockstep import Lockstep, stand_before
 from ...tp.state import all_ranks_call, gather_state, is_sharded
@@ -38,6 +38,8 @@ def _generate(
         raise ValueError("max_time would stop ranks at different tokens; use max_new_tokens")
     inputs = {name: x for name, x in kwargs.items() if name != "streamer"}  # Often one rank's.
     with lockstep.entered(model, [*checks.leaves([args, inputs], lockstep.caches)], True, True):
+        if kwargs.get("do_sample", config.do_sample):
+            rng.seed_device(model.device)
         result = generate(*args, **kwargs)
     tokens = [*checks.leaves(getattr(result, "sequences", result), lockstep.caches)]
     cure = "Give every rank the same options and logits processors."
