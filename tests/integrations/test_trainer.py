@@ -1,5 +1,9 @@
 """Trainer, trl and accelerate with a sharded model, against one process with the whole model."""
 
+import contextlib
+import re
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -68,7 +72,7 @@ def trains(sizes, lora, folder, resume=None, replicas=1):
     with route():
         trainer.train(resume_from_checkpoint=resume)
     trainer.save_model(folder / "final")
-    names = "loss", "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen"
+    names = "loss", "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen", "total_flos"
     predictions = trainer.predict(ROWS).predictions.tolist()
     return logged(trainer, *names, *["eval_loss"] * (replicas == 1)), predictions
 
@@ -101,6 +105,7 @@ def test_trainer_is_data_parallel_over_several_groups(worlds, tmp_path):
         [entry.get("grad_norm", 0.0) for entry in logs],
         [e.get("grad_norm", 0.0) for e in expected[0]],
     )
+    assert logs[-1]["total_flos"] == expected[0][-1]["total_flos"] > 0
     assert_near(predictions, expected[1])
     assert_near(*(files_of(tmp_path / name / "checkpoint-4") for name in ("many", "one")))
 
@@ -198,3 +203,78 @@ def prepares_too_late():
 
 def test_other_models_stay_data_parallel_and_a_divided_loader_is_refused(worlds):
     worlds(2, prepares_too_late)
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Its rows are drawn in the loader's worker, as an augmentation's are."""
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, _):
+        row = torch.randint(101, (9,))
+        return {"input_ids": row, "labels": row}
+
+
+def loads(folder, options):
+    from transformers import Trainer, TrainingArguments
+
+    noisy = "dataloader_num_workers" in options
+    args = TrainingArguments(**arguments(folder, max_steps=2, save_strategy="no", **options))
+    trainer = Trainer(model_init=lambda: model_for({}), args=args)
+    trainer.train_dataset = Noisy() if noisy else ROWS[:12]
+    with route():
+        trainer.train()
+    return logged(trainer, "loss", "grad_norm", "epoch")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"},
+        {"train_sampling_strategy": "batch_rebalance"},
+    ],
+)
+def test_the_ranks_of_a_group_load_the_batches_of_one_process(worlds, tmp_path, options):
+    (expected,) = worlds(1, loads, tmp_path, options)
+    assert_near(worlds(2, loads, tmp_path, options), [expected] * 2)
+
+
+def meets_another_release(folder, change):
+    import accelerate
+    import transformers
+
+    model = model_for({})
+    changes = {
+        "accelerate": mock.patch.object(accelerate, "__version__", "1.2.3"),
+        "transformers": mock.patch.object(transformers, "__version__", "6.0.0"),
+        "Trainer": without(transformers.Trainer, "_save_optimizer_and_scheduler"),
+        "Accelerator": without(accelerate.Accelerator, "_prepare_device_mesh"),
+    }
+    args = transformers.TrainingArguments(**arguments(folder))
+    with changes[change]:
+        assert type(transformers.Trainer(tiny("llama"), args)) is transformers.Trainer
+        with pytest.raises(ImportError) as raised:
+            transformers.Trainer(model, args)
+    return str(raised.value)
+
+
+@contextlib.contextmanager
+def without(owner, name):
+    with mock.patch.object(owner, name):
+        delattr(owner, name)
+        yield
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("accelerate", r"needs accelerate 1\.\d+ .* accelerate 1\.2\.3"),
+        ("transformers", r"needs transformers 5\.\d+.* transformers 6\.0\.0"),
+        ("Trainer", "Trainer._save_optimizer_and_scheduler, which this release of transformers"),
+        ("Accelerator", "Accelerator._prepare_device_mesh, which this release of accelerate"),
+    ],
+)
+def test_another_release_stops_only_a_sharded_model(worlds, tmp_path, change, message):
+    for found in worlds(2, meets_another_release, tmp_path, change):
+        assert re.search(message, found)
