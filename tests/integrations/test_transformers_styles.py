@@ -160,3 +160,13 @@ def test_another_transformers_is_told_which_it_needs():
     absent = mock.patch.dict("sys.modules", {"transformers.distributed": None})
     with absent, pytest.raises(ImportError, match=r"transformers 5\.27.*parallelize"):
         ar.accelerate_transformers()
+
+
+def test_a_renamed_method_of_a_style_is_an_error(monkeypatch):
+    from transformers.distributed.tensor_parallel import RowwiseParallel
+
+    for kind in RowwiseParallel.__mro__[:-1]:
+        if "transform_output_post_forward" in vars(kind):
+            monkeypatch.delattr(kind, "transform_output_post_forward")
+    with pytest.raises(ImportError, match="has no transform_output_post_forward"):
+        ar.accelerate_transformers()
