@@ -27,10 +27,13 @@ SUPPORTED: dict[Library, Range] = {
 
 def works(library: Library) -> bool:
     """Import the library, and return whether its version is in the supported range."""
-    found = import_module(library).__version__
+    return is_supported(library, import_module(library).__version__)
+
+
+def is_supported(library: Library, version: str) -> bool:
     from packaging.version import Version  # Each of these libraries depends on it.
 
-    release = Version(Version(found).base_version)  # A nightly counts as the release it leads to.
+    release = Version(Version(version).base_version)  # A nightly counts as its coming release.
     return Version(SUPPORTED[library].oldest) <= release < Version(SUPPORTED[library].below)
 
 
