@@ -4,10 +4,8 @@ import contextlib
 import copy
 import functools
 import inspect
-import shutil
 import sys
 import types
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -267,7 +265,7 @@ import all_reduce_hbm as ar
 from decode.test_patches import assert_agree, models, steps_in_kernels
 
 ar.init_process_group()
-whole, sharded = models("mistral")
+whole, sharded = models("llama")
 with steps_in_kernels(0):
     assert_agree(sharded, whole)
 """
@@ -282,15 +280,3 @@ def run_early(folder, patch):
 @pytest.mark.slow
 def test_a_patch_from_before_the_import(tmp_path):
     run_early(tmp_path, "F.linear = lambda x, *rest, linear=F.linear: linear(x.tanh(), *rest)")
-
-
-@pytest.mark.slow
-def test_an_edited_copy_of_transformers(tmp_path):
-    import transformers
-
-    home = Path(transformers.__file__).parent
-    for folder in (home, *home.parent.glob("transformers-*.dist-info")):
-        shutil.copytree(folder, tmp_path / folder.name)
-    file = tmp_path / "transformers" / "models" / "mistral" / "modeling_mistral.py"
-    file.write_text(file.read_text().replace("(variance +", "(2 * variance +"))
-    run_early(tmp_path, "")

@@ -1,7 +1,6 @@
 """What the decoding kernels need, to tell that nobody has changed torch or is watching it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -18,18 +17,18 @@ def guards() -> tuple[Callable[[], bool], ...]:
     return torch._C._is_any_autocast_enabled, torch._C._is_torch_function_mode_enabled
 
 
-def hooks(own: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+def hooks(own: dict[str, object]) -> list[tuple[dict[str, object], str]]:
     """Where the forward hooks are kept that run for a module with these `vars`."""
     names, everyones = ("_forward_pre_hooks", "_forward_hooks"), vars(torch.nn.modules.module)
     return [(own, name) for name in names] + [(everyones, f"_global{name}") for name in names]
 
 
-def tensor_attribute(name: str) -> Any:
+def tensor_attribute(name: str) -> object:
     """From the base class of `Tensor`, which cannot be patched."""
     return getattr(torch._C.TensorBase, "neg" if name == "__neg__" else name)
 
 
-def no_torch_function() -> Any:
+def no_torch_function() -> object:
     return torch._C._disabled_torch_function_impl
 
 

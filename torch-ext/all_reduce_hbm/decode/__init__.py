@@ -1,1 +1,1 @@
-"""The Python side of the core's decoding kernels."""
+"""The Python side of our C++ decoding kernels."""

@@ -1,10 +1,10 @@
-"""`F.linear` for a shard, with the core's own kernel for a few tokens on the CPU.
+"""`F.linear` for a shard, with our C++ kernel for a few tokens on the CPU.
 
 A shard halves a matmul's work but not oneDNN's cost per call, which at one token is as large.
 """
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,9 @@ from ..core.settings import read_settings
 from ..routes.shm import native
 from . import stock
 from .facts import Decision
+
+if TYPE_CHECKING:
+    from .._core import Decode
 
 _unpatched = Decision(stock.linear)
 
@@ -40,8 +43,8 @@ def _holding(layer: nn.Linear, weight: Tensor, bias: Tensor | None) -> nn.Linear
 
 
 @functools.cache
-def kernels() -> Any:
-    """The core's `Decode`, or None where torch's own kernels are to run."""
+def kernels() -> "Decode | None":
+    """Our C++ kernels, or None where torch's own are to run."""
     settings = read_settings()
     if not native.core or settings.route == "dist":
         return None
@@ -50,7 +53,7 @@ def kernels() -> Any:
 
 
 @functools.cache
-def kernels_for(isa: str) -> Any:
+def kernels_for(isa: str) -> "Decode":
     return native.core.Decode(
         isa=native.isas().index(isa),
         parallel=native.parallel_address(),

@@ -1,4 +1,4 @@
-"""A decoder layer's step for one new token in each sequence, in the core's kernels.
+"""A decoder layer's step for one new token in each sequence, in our C++ kernels.
 
 Streaming the weights empties the CPU's caches, after which each of a layer's fifty small torch
 operations takes tens of microseconds. This takes their place, in two halves, between which the
@@ -11,7 +11,7 @@ caller keeps its cache and attends:
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -19,21 +19,36 @@ from ..collectives import all_reduce
 from ..core.group import Ranks
 from ..core.replay import replay
 
-Norm = tuple[Tensor, float]  # An RMSNorm's weight and eps.
-# `get().narrow(dim, start, stop - start)`, as (get, dim, start, stop). The core takes it anew at
-# each step: a kept view would go stale, or hold on to memory that its parameter has given up.
-Part = tuple[Callable[[], Tensor], int, int, int]
+if TYPE_CHECKING:
+    from .._core import Decode
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Part(NamedTuple):
+    """Stands for `get().narrow(dim, start, stop - start)`, which C++ takes anew at each step.
+
+    A kept view would go stale, or hold on to memory that its parameter has given up.
+    """
+
+    get: Callable[[], Tensor]
+    dim: int
+    start: int
+    stop: int
 
 
 def summing(ranks: Ranks, retile: bool) -> tuple[object, ...]:
-    """How the core sums a row layer's products. To the peers it is the layer's own all_reduce."""
+    """How C++ sums a row layer's products. To the peers it is the layer's own all_reduce."""
     request = "all_reduce", ranks, None, "sum", retile
     return replay, request, lambda y: all_reduce(y, ranks, retile=retile, out=y)
 
 
 @dataclass(slots=True)
 class Step:
-    """The tuples are the operands of the core's methods."""
+    """The tuples are the flat argument lists of `Decode`'s methods, which _core.pyi describes."""
 
     head_width: int
     projecting: tuple[object, ...]
@@ -43,11 +58,13 @@ class Step:
     down: Callable[[Tensor], Tensor]
     mlp: Callable[[Tensor], Tensor]  # The model's own code, from the MLP's norm to `down`.
 
-    def heads(self, core: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    def heads(
+        self, core: "Decode", x: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor] | None:
         """The queries, keys and values. Or None, if the kernels cannot take this step."""
         return core.project(x, self.head_width, cos, sin, *self.projecting)
 
-    def finish(self, core: Any, x: Tensor, attended: Tensor) -> Tensor:
+    def finish(self, core: "Decode", x: Tensor, attended: Tensor) -> Tensor:
         if self.finishing and (y := core.finish(x, attended, *self.finishing)) is not None:
             return y
         x = x + self.out(attended)

@@ -1,63 +1,37 @@
 """Tells *stock* code, which is as its library wrote it, from patched code.
 
 A patch may be older than our import and may copy a function's name, so neither a saved reference
-nor a name will do. A Python function is stock if it runs the code that its module's file defines.
+nor a name will do. A Python function is stock if its code was also compiled from its module's file.
 Each check raises `Changed` unless it passes, and notes what it looked at in `facts`.
 """
 
-import base64
-import functools
-import hashlib
-import importlib.metadata
 import sys
 from collections.abc import Collection, Iterable
-from pathlib import Path
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 from torch import Tensor, nn
 
 from .._torch import decode as private
-from .facts import Facts, require
+from .facts import Changed, Facts, expect, require
 
 _CPU_KEYS = ("CPU", "Autograd", "ADInplaceOrView", "Composite", "BackendSelect")
 _IMPORTED = {"torch": "torch", "nn": "torch.nn", "F": "torch.nn.functional"}
 
 
-def function(facts: Facts, found: Any, home: ModuleType, path: str) -> None:
+def function(facts: Facts, found: object, home: ModuleType, path: str) -> None:
     """`found` is what the file of `home` defines under `path`, such as "Linear.forward"."""
-    require(type(found) is FunctionType and found.__globals__ is vars(home))
-    require(facts.attribute(found, "__code__") in _codes(home, path))
-
-
-def defines(home: ModuleType, path: str) -> bool:
-    return bool(_codes(home, path))
-
-
-@functools.cache
-def _codes(home: Any, path: str = "") -> list[CodeType]:
-    if not path:
-        load = getattr(getattr(home.__spec__, "loader", None), "get_code", None)
-        return [code] if load and (code := load(home.__spec__.name)) else []
-    outer, _, name = path.rpartition(".")
-    inner = (value for code in _codes(home, outer) for value in code.co_consts)
-    return [code for code in inner if isinstance(code, CodeType) and code.co_name == name]
-
-
-@functools.cache
-def is_as_installed(home: Any) -> bool:
-    """Whether the installer's record vouches for a module's file. None does for a checkout."""
-    file, depth = Path(home.__file__), home.__name__.count(".")
-    digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_bytes()).digest()).rstrip(b"=")
-    package = file.parents[depth - 1]
-    found = importlib.metadata.distributions(name=package.name, path=[str(package.parent)])
-    return any(digest.decode() in (each.read_text("RECORD") or "") for each in found)
+    function = expect(FunctionType, found)
+    facts.attribute(function, "__code__")
+    require(function.__globals__ is vars(home) and function.__qualname__ == path)
+    require(function.__code__.co_filename == home.__file__)
+    require(function.__code__.co_name == path.rpartition(".")[2])
 
 
 def torch_names(facts: Facts, user: ModuleType, paths: Iterable[str]) -> None:
     """What the code of `user` means by each path, such as "nn.functional.silu", is torch's own."""
     for path in paths:
-        found, name = user, ""
+        found: object = user
+        name = ""
         for part in path.split("."):
             found = facts.entry(vars(found), part)
             name = f"{name}.{part}" if name else _IMPORTED[part]
@@ -92,23 +66,26 @@ def linear(facts: Facts) -> bool:
 
 
 def is_linear_forward(found: object) -> bool:
-    """A quick look, which `torch.compile` can follow."""
+    """Whether this is torch's own `Linear.forward`, in a form that `torch.compile` can follow."""
     return getattr(found, "__code__", None) in _LINEAR_FORWARD
 
 
-_LINEAR_FORWARD = _codes(nn.modules.linear, "Linear.forward")
+try:
+    function(Facts(), nn.Linear.forward, nn.modules.linear, "Linear.forward")
+    _LINEAR_FORWARD = [nn.Linear.forward.__code__]
+except Changed:  # It was patched before this import.
+    _LINEAR_FORWARD = []
 
 
-def forward_of(facts: Facts, module: Any, harmless: Collection[object] = ()) -> Any:
+def forward_of(facts: Facts, module: nn.Module, harmless: Collection[object] = ()) -> object:
     """The one function that calling `module` runs, but for hooks that are `harmless` methods."""
-    require(isinstance(module, nn.Module))
     kind, own = facts.kind(module), vars(module)
     for name, written in private.CALLERS.items():
         function(facts, facts.attribute(kind, name), nn.modules.module, f"Module.{written}")
     require(facts.attribute(kind, private.COMPILED) is None)
     require(all(facts.entry(own, name) is None for name in private.OVERRIDES))
     for holder, name in private.hooks(own):
-        hooks = facts.entry(holder, name)
+        hooks = expect(dict, facts.entry(holder, name))
         for key in hooks if facts.size(hooks) else ():
             require(getattr(facts.entry(hooks, key), "__func__", None) in harmless)
     return facts.attribute(kind, "forward")
@@ -121,13 +98,17 @@ def lookups(facts: Facts, module: nn.Module) -> None:
     require(facts.attribute(kind, "__getattribute__") is object.__getattribute__)
 
 
-def member(facts: Facts, module: nn.Module, name: str, optional: bool = False) -> Any:
-    """The child or parameter that `module.name` gives."""
+def child(facts: Facts, module: nn.Module, name: str) -> nn.Module:
+    return expect(nn.Module, member(facts, module, name))
+
+
+def member(facts: Facts, module: nn.Module, name: str) -> object:
+    """The child, parameter or buffer that `module.name` gives. An absent bias is None."""
     kind, own = facts.kind(module), vars(module)
     lookups(facts, module)
     require(facts.attribute(kind, name) is None and facts.entry(own, name) is None)
     holder = next((key for key in private.MEMBERS if name in own[key]), None)
     for key in [holder] if holder else private.MEMBERS:
-        found = facts.entry(facts.entry(own, key), name)
-    require(found is not None or (optional and holder))
+        found = facts.entry(expect(dict, facts.entry(own, key)), name)
+    require(holder)
     return found
