@@ -89,6 +89,14 @@ class NeuronGroup(dist.ProcessGroup):
     def all_gather_single(self, out, x, opts):
         return self._submit("allgather", self.gloo._allgather_base, out, x, opts)
 
+    def allgather(self, outs, xs, opts):
+        (parts,), (x,) = outs, xs
+        whole = x.new_empty(self.size() * x.numel())
+        self.all_gather_single(whole, x.flatten(), opts).wait()
+        for part, gathered in zip(parts, whole.chunk(self.size()), strict=True):
+            part.copy_(gathered.view(x.shape))
+        return _Work()
+
     def reduce_scatter_single(self, out, x, opts):
         def start(result, x):
             return self.gloo._reduce_scatter_base(result, x, opts)

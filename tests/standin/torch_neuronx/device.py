@@ -59,6 +59,12 @@ class Runtime(Generator, _DummyBackendModule):
     def set_device(self, index):
         pass
 
+    def empty_cache(self):
+        pass
+
+    def is_bf16_supported(self):
+        return True
+
     def get_amp_supported_dtype(self):
         return [torch.bfloat16, torch.float16]
 
@@ -90,6 +96,24 @@ class NeuronTensor(torch.Tensor):
     def tolist(self):
         runtime.synchronize()
         return self.host.tolist()
+
+    @property
+    def data(self):
+        return super().data
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.host = other.host
+
+    def storage(self):
+        """safetensors tells by its address which weights are tied."""
+        return self.host.untyped_storage()
+
+    def __reduce_ex__(self, protocol):
+        """A file holds the values and the device's name, and nothing of this class."""
+        arguments = self.detach().cpu(), self.dtype, str(self.device), self.requires_grad
+        return torch._utils._rebuild_device_tensor_from_cpu_tensor, arguments
 
     def __tensor_flatten__(self):
         runtime.drain()  # A compiled graph works on the CPU tensor itself.
@@ -185,3 +209,10 @@ for _op in (
     *(aten.arange.default, aten.arange.start, aten.arange.start_step),
 ):
     _library.impl(_op, _factory(_op), "PrivateUse1")
+
+# A device that is written in Python has no allocator, which a DataLoader would use.
+torch.Tensor.pin_memory = lambda x, device=None: x.clone()
+# Nor can it hold a storage. So what was saved from the CPU stays there when a file is mapped to it.
+torch.serialization.register_package(
+    0, lambda storage: None, lambda storage, place: storage if place.startswith("neuron") else None
+)
