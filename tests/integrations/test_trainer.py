@@ -1,4 +1,4 @@
-"""Trainer, trl and accelerate with a sharded model, against one process with the whole model."""
+"""Trainer and accelerate with a sharded model, against one process with the whole model."""
 
 import contextlib
 import re
@@ -7,56 +7,27 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
-import all_reduce_hbm as ar
-from families import EVEN, adam, tiny, tokens, with_lora
-from support import taking
+from families import EVEN, adam, tiny
+from trainers import (
+    ROWS,
+    arguments,
+    assert_near,
+    files_of,
+    logged,
+    model_for,
+    route,
+    sharded,
+    whole_logits,
+)
 
 pytestmark = pytest.mark.slow
-
-ROWS = [{"input_ids": row, "labels": row} for seed in range(7) for row in tokens(seed)][:13]
 
 
 @pytest.fixture
 def worlds(on):
     return lambda size, *call: on("accelerate" if size > 1 else "alone", size, *call)
-
-
-def model_for(sizes, lora=False, replicas=1):
-    model = tiny("llama", **sizes)
-    if dist.is_initialized():
-        shape = replicas, dist.get_world_size() // replicas
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
-        ar.parallelize(model, mesh["tp"] if replicas > 1 else None)
-    return with_lora(model) if lora else model
-
-
-def route():
-    return taking(*["shm"] * dist.is_initialized())
-
-
-def files_of(folder):
-    from safetensors.torch import load_file
-
-    (weights,) = folder.glob("*.safetensors")
-    optimiser = folder / "optimizer.pt"
-    return load_file(weights), optimiser.exists() and torch.load(optimiser)["state"]
-
-
-def arguments(folder, **changes):
-    return {
-        **{"output_dir": folder, "use_cpu": True, "report_to": [], "disable_tqdm": True},
-        **{"max_steps": 4, "learning_rate": 1e-2, "adam_epsilon": 1e-3, "weight_decay": 0.1},
-        **{"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "save_steps": 2},
-        **{"logging_steps": 1, "per_device_eval_batch_size": 3, **changes},
-    }
-
-
-def logged(trainer, *names):
-    history = trainer.state.log_history
-    return [{name: float(entry[name]) for name in names if name in entry} for entry in history]
 
 
 def trains(sizes, lora, folder, resume=None, replicas=1):
@@ -75,10 +46,6 @@ def trains(sizes, lora, folder, resume=None, replicas=1):
     names = "loss", "grad_norm", "learning_rate", "epoch", "num_input_tokens_seen", "total_flos"
     predictions = trainer.predict(ROWS).predictions.tolist()
     return logged(trainer, *names, *["eval_loss"] * (replicas == 1)), predictions
-
-
-def assert_near(ours, expected):
-    assert_close(ours, expected, atol=2e-4, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -107,37 +74,6 @@ def test_trainer_is_data_parallel_over_several_groups(worlds, tmp_path):
     )
     assert logs[-1]["total_flos"] == expected[0][-1]["total_flos"] > 0
     assert_near(predictions, expected[1])
-    assert_near(*(files_of(tmp_path / name / "checkpoint-4") for name in ("many", "one")))
-
-
-def fine_tunes(sizes, lora, folder):
-    from datasets import Dataset
-    from peft import LoraConfig
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-    from trl import SFTConfig, SFTTrainer
-
-    words = Tokenizer(models.WordLevel({str(index): index for index in range(101)}, "0"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="1", pad_token="2")
-    rows = Dataset.from_list(
-        [{"input_ids": row["input_ids"].tolist()[i % 3 :]} for i, row in enumerate(ROWS)]
-    )
-    options = SFTConfig(**arguments(str(folder), bf16=False))
-    model = model_for(sizes)
-    torch.manual_seed(0)
-    adapter = LoraConfig(target_modules="all-linear") if lora else None
-    trainer = SFTTrainer(
-        model, options, train_dataset=rows, processing_class=tokenizer, peft_config=adapter
-    )
-    with route():
-        trainer.train()
-    return logged(trainer, "loss", "grad_norm", "num_tokens", "entropy", "mean_token_accuracy")
-
-
-@pytest.mark.parametrize(("sizes", "lora"), [(EVEN, True), ({}, False)])
-def test_sft_trainer_gives_the_logs_and_checkpoints_of_one_process(worlds, tmp_path, sizes, lora):
-    (expected,) = worlds(1, fine_tunes, sizes, lora, tmp_path / "one")
-    assert_near(worlds(2, fine_tunes, sizes, lora, tmp_path / "many")[0], expected)
     assert_near(*(files_of(tmp_path / name / "checkpoint-4") for name in ("many", "one")))
 
 
@@ -278,3 +214,64 @@ def without(owner, name):
 def test_another_release_stops_only_a_sharded_model(worlds, tmp_path, change, message):
     for found in worlds(2, meets_another_release, tmp_path, change):
         assert re.search(message, found)
+
+
+def steps(folder, family, options, reader=None, replicas=1):
+    """Returns the logs, the sums of the logits that `reader` saw, and whether any were built."""
+    from accelerate.state import AcceleratorState
+    from transformers import Trainer, TrainingArguments
+
+    AcceleratorState._reset_state(True)  # It remembers the precision of the last trainer.
+    model, seen, extras = sharded(tiny(family), replicas), [], {}
+
+    def read(output):
+        seen.append(output.logits.sum().item())
+        return output.logits.square().mean()
+
+    class Reading(Trainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return loss + read(output)
+
+    if reader == "function":
+        extras["compute_loss_func"] = lambda output, labels, num_items_in_batch: read(output)
+    elif reader == "hook" and not (dist.is_initialized() and dist.get_rank()):
+        model.register_forward_hook(lambda module, args, output: (read(output), None)[1])
+    options = {"max_steps": 2, "per_device_train_batch_size": 2 // replicas, **options}
+    args = TrainingArguments(**arguments(folder, save_strategy="no", **options))
+    rows = [{**row, "labels": row["labels"].masked_fill(row["labels"] < 30, -100)} for row in ROWS]
+    kind = Reading if reader == "subclass" else Trainer
+    trainer = kind(model, args, train_dataset=rows[:12], **extras)
+    with whole_logits() as built:
+        trainer.train()
+    return logged(trainer, "loss", "grad_norm"), seen, bool(built)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "replicas"),
+    [
+        ("llama", {"activation_checkpointing": True}, 1),
+        ("gemma2", {"label_smoothing_factor": 0.2}, 1),
+        ("mistral", {"label_smoothing_factor": 0.2}, 2),
+    ],
+)
+def test_trainers_steps_build_no_whole_logits(worlds, tmp_path, family, options, replicas):
+    ((expected, _, _),) = worlds(1, steps, tmp_path, family, options)
+    for logs, _, built in worlds(2 * replicas, steps, tmp_path, family, options, None, replicas):
+        assert_near(logs, expected)
+        assert not built
+
+
+def test_mixed_precision_builds_no_whole_logits(worlds, tmp_path):
+    ((expected, _, _),) = worlds(1, steps, tmp_path, "llama", {"bf16": True})
+    for logs, _, built in worlds(2, steps, tmp_path, "llama", {"bf16": True}):
+        assert_close(logs, expected, atol=0, rtol=0.03)
+        assert not built
+
+
+@pytest.mark.parametrize("reader", ["function", "subclass", "hook"])
+def test_a_script_that_reads_the_logits_gets_the_whole_ones(worlds, tmp_path, reader):
+    ((logs, seen, _),) = worlds(1, steps, tmp_path, "llama", {}, reader)
+    (ours, our_seen, _), _ = worlds(2, steps, tmp_path, "llama", {}, reader)
+    assert len(seen) == 4
+    assert_near((ours, our_seen), (logs, seen))

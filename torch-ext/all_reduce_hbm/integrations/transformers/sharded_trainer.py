@@ -9,6 +9,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 
+import torch
 import transformers.trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -17,6 +18,7 @@ from transformers import Trainer, TrainingArguments
 from ...tp.state import full_state_dict, whole_state_dicts
 from ...tp.tensor import ShardedTensor
 from .. import accelerate, peft
+from . import loss
 from .plans import models
 
 
@@ -25,7 +27,7 @@ def adopt(trainer: Trainer, model: nn.Module) -> None:
     if not isinstance(trainer, ShardedTrainer):
         accelerate.require_names("transformers", Trainer, accelerate.methods_of(ShardedTrainer))
         _keep_parameter_groups()
-        trainer.__class__ = _combined(type(trainer))
+        trainer.__class__ = _combined(trainer.__class__)
     if hasattr(trainer, "accelerator"):  # The model comes from `model_init`.
         _count_groups(trainer, model)
 
@@ -33,7 +35,7 @@ def adopt(trainer: Trainer, model: nn.Module) -> None:
 @functools.cache
 def _combined(base: type) -> type:
     bases = (ShardedTrainer,) if base is Trainer else (base, ShardedTrainer)
-    return type(base.__name__, bases, {"__module__": base.__module__})
+    return type(base.__name__, bases, {})
 
 
 @functools.cache
@@ -89,6 +91,20 @@ class ShardedTrainer(Trainer):
         with _seeing_groups(self, self.args):
             return super()._get_dataloader(*args, **kwargs)
 
+    def compute_loss(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        return_outputs: bool = False,
+        num_items_in_batch: Tensor | int | None = None,
+    ) -> Tensor:
+        """Where nobody can see the logits, the loss is computed without them."""
+        only_loss = not (return_outputs or self.compute_loss_func or self.args.torch_compile)
+        with contextlib.ExitStack() as stack:
+            if only_loss and "labels" in inputs and torch.is_grad_enabled():
+                stack.enter_context(loss.for_trainer(self, inputs["labels"], num_items_in_batch))
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+
     def store_flos(self) -> None:
         """Trainer sums over the ranks, and each has counted its whole group's operations."""
         if not accelerate.is_first_of_group(self.accelerator):
@@ -99,7 +115,7 @@ class ShardedTrainer(Trainer):
         self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None
     ) -> None:
         """Only the first rank would ask for the weights, but all must send theirs."""
-        if not isinstance(self.model, models() + peft.models()):
+        if not issubclass(type(self.model), models() + peft.models()):
             state_dict = full_state_dict(self.model) if state_dict is None else state_dict
         elif not self.args.should_save:
             folder = output_dir or self.args.output_dir
