@@ -209,6 +209,8 @@ class _GroupsAsProcesses(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
+        if device_placement is None:  # accelerate would leave a model with DTensors where it is.
+            device_placement = self.device_placement
         model = super().prepare_model(model, device_placement, evaluation_mode=True)
         learns = any(parameter.requires_grad for parameter in model.parameters())
         if (

@@ -19,7 +19,10 @@ from ..accelerate import require_names
 from ..imports import wrap
 
 if TYPE_CHECKING:
-    from transformers import Trainer
+    from transformers import Trainer, TrainingArguments
+
+# Each is called before a trainer takes a sharded model, by a library that builds on Trainer.
+before_adoption: list[Callable[[Trainer, nn.Module, TrainingArguments | None], None]] = []
 
 
 def join(module: ModuleType) -> None:
@@ -31,7 +34,7 @@ def join(module: ModuleType) -> None:
 
 def _init(trainer: Trainer, init: Callable[..., None], /, *args: object, **kwargs: object) -> None:
     given = args[0] if args else kwargs.get("model")
-    _adopt(trainer, given)
+    _adopt(trainer, given, args[1] if len(args) > 1 else kwargs.get("args"))
     init(*args, **kwargs)
     if given is None and is_sharded(trainer.model):
         require_names("transformers", type(trainer), ["call_model_init"])
@@ -41,13 +44,15 @@ def _call_model_init(
     trainer: Trainer, call: Callable[..., nn.Module], /, *args: object, **kwargs: object
 ) -> nn.Module:
     model = call(*args, **kwargs)
-    _adopt(trainer, model)
+    _adopt(trainer, model, trainer.args)
     return model
 
 
-def _adopt(trainer: Trainer, model: object) -> None:
+def _adopt(trainer: Trainer, model: object, config: TrainingArguments | None) -> None:
     if isinstance(model, nn.Module) and is_sharded(model):
         require("transformers", "Trainer with a sharded model")
+        for check in before_adoption:
+            check(trainer, model, config)
         from . import sharded_trainer  # It imports names that other versions may lack.
 
         sharded_trainer.adopt(trainer, model)

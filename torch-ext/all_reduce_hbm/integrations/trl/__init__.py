@@ -1,0 +1,1 @@
+"""trl's trainers with a sharded model."""
