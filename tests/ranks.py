@@ -136,6 +136,7 @@ def tiny_slots():
 def unlaunched():
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
+    multiprocessing.process._parent_process = None  # As in a program that a shell has started.
 
 
 def two_ranks_a_host(count=2):

@@ -19,6 +19,10 @@ MPIRUN = (BIN / "mpirun", "--oversubscribe", *["--allow-run-as-root"] * (os.gete
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+needs_backend = pytest.mark.skipif(
+    torch.__version__ < "2.14", reason="our backend needs torch 2.14"
+)
+
 
 def command(*words, env=None, cwd=None, status=0, deadline=300):
     """Run a command to its end, or end it and all it started. Returns the finished process."""
@@ -66,6 +70,12 @@ def taking(*routes, package=None):
 
 def device():
     return torch.device("neuron" if hasattr(torch, "neuron") else "cpu")
+
+
+def assert_completed(work):
+    """Before 2.16, torch does not pass `is_completed` on to a backend's handle."""
+    assert work.get_future().done()
+    assert work.is_completed() or torch.__version__ < "2.16"
 
 
 def private_bytes():

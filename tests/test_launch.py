@@ -6,12 +6,14 @@ import re
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import all_reduce_hbm as ar
-from ranks import Ranks
-from support import MPIRUN, TORCHRUN, command
+from ranks import Ranks, my_rank, unlaunched
+from support import MPIRUN, TORCHRUN, command, taking
 
+BACKEND = "shm" if torch.__version__ >= "2.14" else "gloo"
 PLACE = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"]
 PROGRAM = f"""
 import json, os, torch, torch.distributed as dist, all_reduce_hbm as ar
@@ -44,18 +46,17 @@ def launched(*launcher, **options):
 )
 @pytest.mark.slow
 def test_launchers(launcher):
-    expected = [[[r, 3, r, 3], "shm", ["shm"], 111, own] for r, own in enumerate([101, 10, 101])]
+    expected = [[[r, 3, r, 3], BACKEND, ["shm"], 111, own] for r, own in enumerate([101, 10, 101])]
     assert launched(*launcher) == expected
 
 
 @pytest.mark.slow
 def test_no_launcher_is_a_world_of_one():
-    assert launched() == [[[0, 1, 0, 1], "shm", ["local"], 1, 1]]
+    assert launched() == [[[0, 1, 0, 1], BACKEND, ["local"], 1, 1]]
 
 
 def refused(variables, error, message):
-    for name in PLACE:
-        del os.environ[name]
+    unlaunched()
     os.environ.update(variables)
     sys.modules["rixa"] = None
     with pytest.raises(error, match=message):
@@ -74,3 +75,28 @@ def refused(variables, error, message):
 def test_a_launcher_we_cannot_use_never_gives_worlds_of_one(variables, error, message):
     with Ranks(1, None) as ranks:
         ranks.run(refused, variables, error, message)
+
+
+def spawned(port):
+    """As under torch.multiprocessing.spawn: a child process with none of torchrun's variables."""
+    rank = my_rank()
+    for name in PLACE:
+        del os.environ[name]
+    with pytest.raises(RuntimeError, match=r"multiprocessing started .* world_size=1"):
+        ar.init_process_group()
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    ar.init_process_group(rank=rank, world_size=2)
+    with taking("shm"):
+        total = ar.all_reduce(torch.tensor(10.0**rank)).item()
+    dist.destroy_process_group()
+    for name in (*PLACE, "MASTER_PORT"):
+        del os.environ[name]
+    ar.init_process_group(world_size=1)
+    return total, dist.get_world_size()
+
+
+def test_spawned_processes_are_never_worlds_of_one_unless_they_ask():
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    with Ranks(2, None) as ranks:
+        assert ranks.run(spawned, store.port) == [(11, 1)] * 2

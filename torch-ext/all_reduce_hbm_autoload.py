@@ -1,5 +1,5 @@
 """The entry points. Every `import torch`, vLLM and SGLang loads them, so they are outside the
-package, and import it only if their variable is set.
+package, and import it only when a program asks for it.
 """
 
 import os
@@ -10,6 +10,11 @@ def load() -> None:
         from all_reduce_hbm.backend import replace_gloo
 
         replace_gloo()
+
+
+def register_backend() -> None:
+    """torch calls this when a program names the backend "shm" without importing the package."""
+    import all_reduce_hbm  # noqa: F401  (Importing it registers the name.)
 
 
 def load_in_vllm() -> None:

@@ -247,19 +247,12 @@ PyType_Slot engine_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_engine)},
 PyType_Spec engine_spec = {"_core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT, engine_slots};
 
 int fill_module(PyObject* module) {
-  PyObject* engine_type = PyType_FromSpec(&engine_spec);
-  PyObject* replays_type = PyType_FromSpec(&replays_spec);
-  PyObject* courier_type = PyType_FromSpec(&courier_spec);
-  const bool failed = add_decode_type(module) != 0 ||
-                      PyModule_AddObjectRef(module, "Engine", engine_type) != 0 ||
-                      PyModule_AddObjectRef(module, "Replays", replays_type) != 0 ||
-                      PyModule_AddObjectRef(module, "Courier", courier_type) != 0 ||
+  const bool failed = add_decode_type(module) != 0 || !add_type(module, "Engine", engine_spec) ||
+                      !add_type(module, "Replays", replays_spec) ||
+                      !add_type(module, "Courier", courier_spec) ||
                       PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||
                       PyModule_AddIntConstant(module, "CAN_DEMOTE", can_demote()) != 0 ||
                       PyModule_AddIntConstant(module, "MAX_RANKS", kMaxRanks) != 0;
-  Py_XDECREF(engine_type);
-  Py_XDECREF(replays_type);
-  Py_XDECREF(courier_type);
   return failed ? -1 : 0;
 }
 

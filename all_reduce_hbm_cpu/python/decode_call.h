@@ -197,7 +197,7 @@ class DecodeCall {
     const auto number = [&](Py_ssize_t i) { return PyLong_AsSize_t(PyTuple_GetItem(given, i)); };
     const size_t dim = number(1), start = number(2), stop = number(3);
     if (PyErr_Occurred()) return false;
-    PyObject* const source = found.source.emplace(PyObject_CallNoArgs(PyTuple_GetItem(given, 0)));
+    PyObject* const source = found.source.emplace(call(PyTuple_GetItem(given, 0)));
     if (!source || !read_any(source, found, true) || found.dims > 2 || dim >= found.dims ||
         start >= stop || stop > found.shape[dim])
       return false;

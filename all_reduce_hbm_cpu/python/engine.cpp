@@ -77,6 +77,13 @@ bool unpack(PyObject* packed, void* to, size_t bytes) {
   return true;
 }
 
+bool add_type(PyObject* module, const char* name, PyType_Spec& spec) {
+  PyObject* const type = PyType_FromSpec(&spec);
+  const bool added = type && PyObject_SetAttrString(module, name, type) == 0;
+  Py_XDECREF(type);
+  return added;
+}
+
 void release_gil(void* self) {
   Engine& engine = engine_of(self);
   if (!engine.sleeper) engine.sleeper = PyEval_SaveThread();
@@ -86,7 +93,7 @@ bool enter(Engine& engine, size_t bytes) {
   unsigned threads = 1;
   if ((bytes >= kThreadedBytes || engine.collectives.spreads(bytes)) &&
       engine.collectives.workers.parallel) {
-    PyObject* count = PyObject_CallNoArgs(engine.count_threads);
+    PyObject* count = call(engine.count_threads);
     if (!count) return false;
     threads = static_cast<unsigned>(PyLong_AsUnsignedLongMask(count));
     Py_DECREF(count);

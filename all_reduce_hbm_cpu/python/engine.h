@@ -2,7 +2,9 @@
 #pragma once
 
 #define PY_SSIZE_T_CLEAN
-#undef Py_LIMITED_API  // kernel-builder asks for an older one.
+// We need 3.10's headers, for METH_FASTCALL and Py_NewRef. But kernel-builder checks the binary
+// against 3.9's stable ABI, so no function that is newer than 3.9 may be linked.
+#undef Py_LIMITED_API
 #define Py_LIMITED_API 0x030a0000
 #include <Python.h>
 
@@ -55,6 +57,8 @@ struct Engine {
   Collectives collectives;
 };
 
+inline PyObject* call(PyObject* function) { return PyObject_CallObject(function, nullptr); }
+
 inline Engine& engine_of(void* self) { return *static_cast<Engine*>(self); }
 
 // Whether `rank` lives, as the segment with this descriptor shows.
@@ -63,7 +67,10 @@ bool holds_lock(int descriptor, size_t rank);
 // Copies a bytes object of exactly `bytes` into `to`, or sets an exception.
 bool unpack(PyObject* packed, void* to, size_t bytes);
 
-// Does nothing if this call already has.
+// Makes the type that `spec` describes, and gives it to the module. Returns whether that worked.
+bool add_type(PyObject* module, const char* name, PyType_Spec& spec);
+
+// Does nothing if this call has released it already.
 void release_gil(void* engine);
 // Marks the engine busy, for work on `bytes`, or sets an exception. Small work keeps the GIL until
 // it has to wait for more than some microseconds.

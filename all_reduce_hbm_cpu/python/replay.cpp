@@ -22,7 +22,7 @@ enum Argument { kRequest, kIn, kOut, kResidual, kWeight, kArguments };
 struct Entry {
   PyObject *storage, *keywords;
   PyObject *engine, *packed_plan, *layout, *owner, *acquire, *release, *fail;
-  PyObject *pending, *running, *overtaken;  // As in queue.py.
+  int registered;  // Whether the owner is a process group, which must still be in torch's registry.
   const char* key;
   Py_ssize_t key_bytes;
   int bumps;
@@ -109,11 +109,7 @@ class Key {
   // A ProcessGroup stands by its address: its entry's owner dies with it.
   bool add_option(PyObject* option, bool may_spell) {
     if (option == Py_None || PyBool_Check(option)) return add_address(option);
-    if (PyUnicode_CheckExact(option)) {
-      Py_ssize_t bytes;
-      const char* text = PyUnicode_AsUTF8AndSize(option, &bytes);
-      return text && add('s', bytes) && add_bytes(text, bytes);
-    }
+    if (PyUnicode_CheckExact(option)) return add_text(option);
     if (PyLong_CheckExact(option)) {
       int overflow;
       const long value = PyLong_AsLongAndOverflow(option, &overflow);
@@ -140,6 +136,13 @@ class Key {
     return spelled && add('~') && add_option(spelled, false);
   }
 
+  bool add_text(PyObject* text) {
+    Py_UCS4 letters[kLetters];
+    const Py_ssize_t count = PyUnicode_GetLength(text);
+    return PyUnicode_AsUCS4(text, letters, kLetters, 0) && add('s', count) &&
+           add_bytes(letters, count * sizeof *letters);
+  }
+
   bool add_address(const void* object) { return add('@', reinterpret_cast<uintptr_t>(object)); }
 
   bool add_tensor(PyObject* object, Memory& found) {
@@ -155,28 +158,27 @@ class Key {
   }
 
   static constexpr size_t kWords = 640;  // Enough for a list of kMaxRanks.
+  static constexpr size_t kLetters = 128;
   const Replays& replays_;
   uint64_t words_[kWords];
   size_t length_ = 0;
 };
 
 bool group_is_live(const Replays& replays, const Entry& entry) {
-  const Owned owner(PyObject_CallNoArgs(entry.owner));
+  if (!entry.registered) return true;
+  const Owned owner(call(entry.owner));
   return owner && PyDict_Contains(replays.live_groups, owner) == 1;
 }
 
-// Returns the engine's verdict, or None if it is another call's turn.
-PyObject* run_in_turn(Replays& replays, const Entry& entry, const Buffers& buffers) {
+// Returns the engine's verdict, or None if another thread is in a call of this group.
+PyObject* run_locked(Replays& replays, const Entry& entry, const Buffers& buffers) {
   const Owned locked(PyObject_CallFunctionObjArgs(entry.acquire, Py_False, nullptr));
   if (locked != Py_True) return locked ? Py_NewRef(Py_None) : nullptr;
-  const bool next = (PyObject_Size(entry.pending) == 0 && PyObject_Size(entry.overtaken) == 0) ||
-                    PyObject_Size(entry.running) > 0;
-  replays.count += next;
-  PyObject* verdict =
-      next ? execute(engine_of(entry.engine), entry.plan, buffers) : Py_NewRef(Py_None);
+  ++replays.count;
+  PyObject* verdict = execute(engine_of(entry.engine), entry.plan, buffers);
   PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
   if (!verdict) PyErr_Fetch(&type, &error, &traceback);
-  Py_XDECREF(PyObject_CallNoArgs(entry.release));
+  Py_XDECREF(call(entry.release));
   if (!verdict) PyErr_Restore(type, error, traceback);
   return verdict;
 }
@@ -189,7 +191,7 @@ PyObject* run_entry(Replays& replays, const Entry& entry, PyObject* given, const
   const Owned normed(norms && out ? new_tensor(entry.layout, buffers.normed) : nullptr);
   if (!out || (norms && !normed)) return nullptr;
 
-  const Owned verdict(run_in_turn(replays, entry, buffers));
+  const Owned verdict(run_locked(replays, entry, buffers));
   if (verdict == Py_False)  // `fail` raises.
     return PyObject_CallFunctionObjArgs(entry.fail, entry.packed_plan, nullptr);
   if (verdict != Py_True) return Py_XNewRef(static_cast<PyObject*>(verdict));
@@ -203,7 +205,9 @@ PyObject* none_despite_errors() {
   Py_RETURN_NONE;
 }
 
-template <bool running>
+enum class Want { key, known, result };
+
+template <Want want>
 PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   Replays& replays = replays_of(self);
   if (count < 2 || count > kArguments) return PyErr_Format(PyExc_TypeError, "2 to 5 arguments");
@@ -211,7 +215,7 @@ PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   for (Py_ssize_t i = 0; i < kArguments; ++i) args[i] = i < count ? given[i] : Py_None;
   Key key(replays);
   if (!key.read(args)) return key.interrupted ? nullptr : none_despite_errors();
-  if (!running) return PyBytes_FromStringAndSize(key.text(), key.bytes());
+  if (want == Want::key) return PyBytes_FromStringAndSize(key.text(), key.bytes());
 
   bool found;
   const Entry* const entry = place_of(replays, key.text(), key.bytes(), found);
@@ -219,6 +223,7 @@ PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   const bool safe = in.start + in.bytes <= out.start || out.start + out.bytes <= in.start ||
                     (in.start == out.start && in.bytes == out.bytes);
   if (!found || !safe) Py_RETURN_NONE;
+  if (want == Want::known) Py_RETURN_TRUE;
   const Owned storage(Py_NewRef(entry->storage)), keywords(Py_NewRef(entry->keywords));
   if (!group_is_live(replays, *entry)) return none_despite_errors();
   return run_entry(replays, *entry, args[kOut], key.memory);
@@ -227,19 +232,17 @@ PyObject* with_key(PyObject* self, PyObject* const* given, Py_ssize_t count) {
 // Until an entry exists, as in a process that only has device tensors, it reads nothing.
 PyObject* run(PyObject* self, PyObject* const* given, Py_ssize_t count) {
   if (!replays_of(self).any) Py_RETURN_NONE;
-  return with_key<true>(self, given, count);
+  return with_key<Want::result>(self, given, count);
 }
 
 PyObject* remember(PyObject* self, PyObject* args, PyObject* keywords) {
-  static const char* names[] = {"key",     "engine",  "plan",    "layout",  "owner",
-                                "acquire", "release", "pending", "running", "overtaken",
-                                "fail",    "bumps",   nullptr};
+  static const char* names[] = {"key",     "engine", "plan",  "layout",     "owner", "acquire",
+                                "release", "fail",   "bumps", "registered", nullptr};
   Entry made;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "y#OOOOOOOOOOp", const_cast<char**>(names),
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "y#OOOOOOOpp", const_cast<char**>(names),
                                    &made.key, &made.key_bytes, &made.engine, &made.packed_plan,
                                    &made.layout, &made.owner, &made.acquire, &made.release,
-                                   &made.pending, &made.running, &made.overtaken, &made.fail,
-                                   &made.bumps) ||
+                                   &made.fail, &made.bumps, &made.registered) ||
       !unpack(made.packed_plan, &made.plan, sizeof made.plan))
     return nullptr;
   const Owned storage(PyByteArray_FromStringAndSize(nullptr, sizeof made));
@@ -288,7 +291,8 @@ void free_replays(PyObject* self) {
 }
 
 PyMethodDef methods[] = {{"run", as_method(run), METH_FASTCALL, nullptr},
-                         {"key", as_method(with_key<false>), METH_FASTCALL, nullptr},
+                         {"key", as_method(with_key<Want::key>), METH_FASTCALL, nullptr},
+                         {"knows", as_method(with_key<Want::known>), METH_FASTCALL, nullptr},
                          {"remember", as_method(remember), METH_VARARGS | METH_KEYWORDS, nullptr},
                          {"forget", forget, METH_O, nullptr},
                          {"count", count, METH_NOARGS, nullptr},

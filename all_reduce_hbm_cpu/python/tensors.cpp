@@ -55,7 +55,7 @@ PyObject* use_torch(PyObject*, PyObject* args, PyObject* keywords) {
 bool torch_is_plain() {
   if (!torch.view) return false;
   for (Py_ssize_t i = 0, size = PyTuple_Size(torch.guards); i < size; ++i)
-    if (!is_off(PyObject_CallNoArgs(PyTuple_GetItem(torch.guards, i)))) return false;
+    if (!is_off(call(PyTuple_GetItem(torch.guards, i)))) return false;
   for (Py_ssize_t i = 0, size = PyTuple_Size(torch.flags); i < size; ++i) {
     PyObject* const flag = PyTuple_GetItem(torch.flags, i);  // (variables, name, value at rest)
     if (PyDict_GetItemWithError(PyTuple_GetItem(flag, 0), PyTuple_GetItem(flag, 1)) !=
@@ -80,7 +80,7 @@ bool read_plain(PyObject* object, DLTensor& tensor, Memory& memory, bool gaps) {
             static_cast<size_t>(elements) * tensor.dtype.bits * tensor.dtype.lanes / 8};
   return is_off(PyObject_CallFunctionObjArgs(torch.is_neg, object, nullptr)) &&
          (is_off(PyObject_GetAttr(object, torch.requires_grad_name)) ||
-          is_off(PyObject_CallNoArgs(torch.is_grad_enabled)));
+          is_off(call(torch.is_grad_enabled)));
 }
 
 PyObject* new_tensor(PyObject* layout, char*& start) {

@@ -16,10 +16,10 @@ import torch
 import torch.distributed as dist
 
 import all_reduce_hbm as ar
-from all_reduce_hbm import errors
+from all_reduce_hbm import backend, errors
 from oracle import assert_same, data, reduced
 from ranks import DIED, Ranks
-from support import taking
+from support import assert_completed, taking
 
 LARGE = 700_001  # Floats: more than a ring holds.
 SIZES = (0, 1, 15, 4096, 70_000, LARGE)
@@ -44,7 +44,7 @@ def in_any_order():
     for work, x, y in reversed(started):
         assert isinstance(work, dist.Work)
         assert work.wait()
-        assert work.is_completed()
+        assert_completed(work)
         assert_same(y, x)
 
 
@@ -104,8 +104,8 @@ def ahead_of_the_receiver():
     xs = data(0, (300, 4096))
     if dist.get_rank() == 0:
         works = [dist.isend(x, 1) for x in xs]
-        assert works[0].is_completed()
-        assert not works[-1].is_completed()  # Or a slow receiver's memory would have no bound.
+        assert works[0].get_future().done()
+        assert not works[-1].get_future().done()  # Or the receiver's memory would have no bound.
         dist.send(xs[0], 1, tag=1)
         [work.wait() for work in works]
     else:
@@ -346,9 +346,9 @@ def kept_waiting():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("backend", "route"), [("shm", "auto"), ("gloo", "dist")])
-def test_a_long_wait_is_told_once(backend, route):
-    with Ranks(2, backend, {"ALL_REDUCE_HBM_ROUTE": route}, quick_to_speak) as ranks:
+@pytest.mark.parametrize(("name", "route"), [("shm", "auto"), ("gloo", "dist")])
+def test_a_long_wait_is_told_once(name, route):
+    with Ranks(2, name, {"ALL_REDUCE_HBM_ROUTE": route}, quick_to_speak) as ranks:
         said, _ = ranks.run(kept_waiting)
     calls = "set-up recv recv send gather barrier all_reduce monitored_barrier"
     for lines, call in zip(said, calls.split(), strict=True):
@@ -358,4 +358,4 @@ def test_a_long_wait_is_told_once(backend, route):
 
 def quick_to_speak():
     errors.LONG_WAIT_SECONDS = 0.3
-    ar.backend.replace_gloo()
+    backend.replace_gloo()

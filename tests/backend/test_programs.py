@@ -76,7 +76,9 @@ def program(seed, steps, group, is_gloo):
         if ending == "wait":
             work.wait(choose.choice((MINUTE, timedelta())))
         elif ending == "poll":
-            while not work.is_completed():
+            # Before 2.16, torch does not pass `is_completed` on to our handle.
+            is_over = work.is_completed if torch.__version__ >= "2.16" else work.get_future().done
+            while not is_over():
                 time.sleep(0.0002)
         elif ending == "later":
             waits.append(work.wait)

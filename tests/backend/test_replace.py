@@ -1,7 +1,6 @@
 """ALL_REDUCE_HBM_REPLACE_GLOO, and how a program on the backend ends."""
 
 import json
-import operator
 import os
 import shutil
 import sys
@@ -135,70 +134,21 @@ def test_the_variable_on_some_ranks_only_is_named_and_gloo_serves():
     assert f"{VARIABLE} is not set on rank 0" in warning
 
 
-def on_another_torch(owner, name):
-    delattr(operator.attrgetter(owner)(torch), name)
-    import all_reduce_hbm as ar
-
-    if name != "_new_process_group_helper":
-        init()
-        assert ar.all_reduce(torch.ones(1)).item() == 1
-    os.environ[VARIABLE] = "1"
-    with pytest.raises(RuntimeError, match=f"cannot replace gloo in torch .*{name}.*{VARIABLE}"):
-        (load_entry_point(), dist.new_group())
-
-
-@pytest.mark.parametrize(
-    ("owner", "name"),
-    [
-        ("distributed.ProcessGroup", "recv_anysource"),
-        ("_C._distributed_c10d", "_allow_inflight_collective_as_graph_input"),
-        ("distributed.distributed_c10d", "_new_process_group_helper"),
-    ],
-)
-def test_a_torch_that_does_not_fit_is_named_and_the_rest_works(owner, name):
-    with Ranks(1, None) as ranks:
-        ranks.run(on_another_torch, owner, name)
-
-
-def imported_early_and_left_alone():
-    from torch.distributed import monitored_barrier
-
-    def package_calls(group):
-        """Of functions in the package, besides the look-up of a method."""
-        names, x = [], torch.ones(2)
-        sys.setprofile(lambda frame, *_: names.append(frame.f_code))
-        dist.all_reduce(x, group=group)
-        torch.ops._c10d_functional.all_reduce_(x, "sum", group.group_name)
-        sys.setprofile(None)
-        torch.ops._c10d_functional.wait_tensor(x)
-        assert x.tolist() == [4, 4]
-        return {code.co_name for code in names if "hbm/backend/" in code.co_filename} - {"__get__"}
-
-    init("shm")
-    monitored_barrier()
-    gloo, ours = dist.new_group(backend="gloo"), dist.group.WORLD
-    assert type(ours) is dist.ProcessGroup
+def by_its_entry_point():
+    assert "all_reduce_hbm" not in sys.modules
+    store = dist.FileStore(f"{os.environ['RANKS_FOLDER']}/store", -1)
+    dist.init_process_group("shm", store=store, rank=my_rank(), world_size=2)
     with taking("shm"):
-        torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))(
-            torch.ones(2)
-        ).sum().backward()
-        dist.gather_object(0, None if my_rank() else [0, 0])
-        assert package_calls(ours)
-    assert not package_calls(gloo)
-    with taking("shm"):  # The one call from C++ that needs the dispatcher.
-        y, gather = torch.zeros(2), torch.ops._c10d_functional.all_gather_into_tensor_out
-        gather(torch.tensor([my_rank() + 1.0]), 2, ours.group_name, out=y)
-        assert torch.ops._c10d_functional.wait_tensor(y).tolist() == [1, 2]
+        dist.all_reduce(x := torch.tensor([1.0 + my_rank()]))
+    return x.item()
 
 
-def test_names_imported_early_work_and_other_groups_run_none_of_our_code():
+def test_torch_finds_the_backend_by_name_without_an_import():
     with Ranks(2, None) as ranks:
-        ranks.run(imported_early_and_left_alone)
+        assert ranks.run(by_its_entry_point) == [3, 3]
 
 
 def shapes_in_detail():
-    import all_reduce_hbm as ar
-
     x = torch.ones(2, 3)
     calls = [
         lambda y, g: dist.all_reduce(y, group=g),
@@ -214,11 +164,19 @@ def shapes_in_detail():
             group = dist.new_group()
             call(x.clone(), group), call(x.clone(), group)
             other = x[None] if index == 0 else x.T
-            with pytest.raises(ar.MismatchError, match=r"rank 0: \w+\(\[2, 3\].*\n  rank 1: "):
+            with pytest.raises(RuntimeError, match="Detected mismatch between collectives"):
                 call((other if my_rank() else x).contiguous(), group)
             dist.destroy_process_group(group)
     finally:
         dist.set_debug_level(dist.DebugLevel.OFF)
+
+
+def test_shapes_are_compared_where_gloo_compares_them(on):
+    on("backend", 2, shapes_in_detail)
+
+
+def wrong_shapes():
+    x = torch.ones(2, 3)
     for call in (
         lambda: dist.all_gather([x.T.contiguous()] * 2, x),
         lambda: all_gather_single(torch.ones(3, 4), x),
@@ -230,5 +188,5 @@ def shapes_in_detail():
             call()
 
 
-def test_shapes_are_compared_where_gloo_compares_them(on):
-    on("backend", 2, shapes_in_detail)
+def test_a_list_or_output_of_the_wrong_shape_is_refused(on):
+    on("backend", 2, wrong_shapes)

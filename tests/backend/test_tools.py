@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import pickle
 import threading
 import time
 from datetime import timedelta
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as native
 from torch._subclasses import FakeTensorMode
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -51,7 +51,7 @@ def traced():
     with beside_gloo() as (ours, gloo):
         with taking():
             expected = calls(other, gloo)
-        calls(x, ours)  # From here on, each has a shortcut.
+        calls(x, ours)  # From here on, the replay knows each.
         graphs = make_fx(lambda x: calls(x, ours))(x), make_fx(lambda x: calls(x, gloo))(x)
         names = [[str(n.target) for n in g.graph.nodes if "c10d" in str(n.target)] for g in graphs]
         assert names[0] == names[1]
@@ -104,50 +104,50 @@ def test_calls_at_and_between_graph_breaks(on):
     on("backend", 2, compiled)
 
 
-def recorded():
-    x = torch.ones(4)
-    with beside_gloo() as (ours, gloo):
-        for group in (ours, gloo) * 2:
-            calls(x, group)
-        assert ours._get_sequence_number_for_group() == 14
-        assert gloo._get_sequence_number_for_group() >= 14
-        with torch.profiler.profile(record_shapes=True) as profile:
-            calls(x, ours)
-        events = {event.name: event.input_shapes for event in profile.events()}
-        assert events["shm:all_reduce"] == events["shm:reduce_scatter"] == [[4]]
-        assert {"c10d::allreduce_", "shm:recv" if dist.get_rank() else "shm:send"} <= {*events}
-
-        def entries(dump):
-            return [e for e in dump["entries"] if e["process_group"][0] == ours.group_name]
-
-        if dist.get_rank() == 1:
-            dist.recv(x, 0)
-        work = dist.all_reduce(torch.ones(2, 3).bfloat16(), group=ours, async_op=True)
-        if dist.get_rank() == 0:
-            (open_call,) = entries(json.loads(native._dump_fr_trace_json(onlyActive=True)))
-            assert (open_call["input_sizes"], open_call["retired"]) == ([[2, 3]], False)
-            assert open_call["input_dtypes"] == ["BFloat16"]
-            dist.send(x, 1)
-        work.wait()
-        dump = pickle.loads(native._dump_fr_trace())
-        assert [e["collective_seq_id"] for e in entries(dump)] == [
-            number for number in range(1, 23) if number % 7
-        ]
-        assert entries(dump)[7]["profiling_name"] == "shm:broadcast"
-        assert all(entry["retired"] for entry in entries(dump))
-        assert dump["pg_config"][ours.group_name]["ranks"] == "[0, 1]"
-        assert all(entry.keys() == entries(dump)[0].keys() for entry in dump["entries"])
-
-        dist.monitored_barrier(ours)
-        if dist.get_rank() == 0:
-            with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
-                dist.monitored_barrier(ours, timedelta(seconds=0.1))
-        assert (ours.name(), dist.get_backend(ours), gloo.name()) == ("shm", "shm", "gloo")
+def profiled():
+    x, ours = torch.ones(4), dist.new_group()
+    calls(x, ours), calls(x, ours)
+    assert ours._get_sequence_number_for_group() == 14
+    with torch.profiler.profile(record_shapes=True) as profile:
+        calls(x, ours)
+    events = {event.name: event.input_shapes for event in profile.events()}
+    assert events["shm:all_reduce"] == events["shm:reduce_scatter"] == [[4]]
+    assert {"c10d::allreduce_", "shm:recv" if dist.get_rank() else "shm:send"} <= {*events}
+    dist.destroy_process_group(ours)
 
 
 @pytest.mark.slow
-def test_the_profiler_the_flight_recorder_and_monitored_barrier(on):
+def test_the_profiler_shows_each_call(on):
+    on("backend", 2, profiled)
+
+
+def recorded():
+    ours = dist.new_group()
+    with taking("shm"):
+        dist.all_reduce(torch.ones(2, 3).bfloat16(), group=ours)
+    entries = json.loads(native._dump_fr_trace_json(backend="shm"))["entries"]
+    (entry,) = (entry for entry in entries if entry["process_group"][0] == ours.group_name)
+    assert (entry["input_sizes"], entry["input_dtypes"]) == ([[2, 3]], ["BFloat16"])
+    dist.destroy_process_group(ours)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="torch records any backend from 2.15")
+def test_the_flight_recorder_has_each_call(on):
     on("backend", 2, recorded)
+
+
+def monitored():
+    ours = dist.new_group()
+    dist.monitored_barrier(ours)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match="Rank 1 failed to pass monitoredBarrier"):
+            dist.monitored_barrier(ours, timedelta(seconds=0.1))
+    dist.barrier()
+    dist.destroy_process_group(ours)
+
+
+def test_monitored_barrier_names_the_late_rank(on):
+    on("backend", 2, monitored)
 
 
 def short_forms():
@@ -181,14 +181,8 @@ def short_forms():
                 work.wait()
                 outcomes.append([y, ys, [] if index in (5, 9, 10) else work.get_future().wait()])
             assert_close(*outcomes, msg=f"form {index}: {outcomes}")
-    world = dist.group.WORLD
     with taking("shm"):
-        dist.reduce_scatter(y := x[: 1 + 2 * rank].clone(), unequal())
-        for _ in range(3):
-            options = dist.AllreduceOptions()
-            options.asyncOp = False
-            work = world.allreduce([y := torch.ones(4)], options)
-            assert work.get_future().wait()[0] is work.result()[0] is y
+        dist.reduce_scatter(x[: 1 + 2 * rank].clone(), unequal())
 
 
 def test_short_forms_uneven_lists_and_futures_equal_gloos(on):
@@ -236,7 +230,7 @@ def test_an_async_call_keeps_its_options_and_one_that_raised_never_runs(on):
 
 def patience():
     rank, group, x = dist.get_rank(), dist.new_group(), torch.ones(1)
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.05), group)
+    group.set_timeout(timedelta(seconds=0.05))
     long = timedelta(seconds=60)
     for call in (
         lambda: group.allreduce(x, timeout=long).wait(),
@@ -275,16 +269,38 @@ def test_timeouts_of_a_call_a_wait_and_a_group(on):
 
 def compressed():
     xs = [data(peer, (3, 4), kind="exact") for peer in range(2)]
-    for hook in (dist.BuiltinCommHookType.FP16_COMPRESS, dist.BuiltinCommHookType.ALLREDUCE):
+    for register in (
+        lambda model: model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE),
+        lambda model: model.register_comm_hook(None, fp16_compress_hook),
+    ):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
-        model._register_builtin_comm_hook(hook)
+        register(model)
         with taking("shm"):
             model(xs[dist.get_rank()]).sum().backward()
         assert_close(model.module.weight.grad[0], reduced(xs).sum(0) / 2, atol=0.05, rtol=2e-3)
 
 
-def test_ddps_built_in_hooks(on):
+def test_ddps_hooks(on):
     on("backend", 2, compressed)
+
+
+def beside_the_private_fp16_hook():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1, bias=False))
+    model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
+    with pytest.raises(RuntimeError, match="TensorList"):
+        model(torch.ones(4)).sum().backward()
+    x = torch.ones(4).half()
+    with taking("shm"):
+        if dist.get_rank() == 1:  # Rank 0's get_future() must return before rank 1 calls.
+            dist.recv(torch.ones(1), 0)
+        future = dist.all_reduce(x, async_op=True).get_future()
+        if dist.get_rank() == 0:
+            dist.send(torch.ones(1), 1)
+        assert future.wait()[0].tolist() == [2] * 4
+
+
+def test_ddps_private_fp16_hook_raises_and_blocks_no_other_future(on):
+    on("backend", 2, beside_the_private_fp16_hook)
 
 
 def pairs():

@@ -181,7 +181,7 @@ def test_the_binary_passes_the_abi_check(hub):
 
     binary = ObjectFile(hub / "build" / CPU / "_core.abi3.so")
     assert binary.check_manylinux("manylinux_2_28") == []
-    assert binary.check_python_abi("3.10") == []
+    assert binary.check_python_abi("3.9") == []
 
 
 def test_variants_hold_only_what_the_hub_allows(hub):

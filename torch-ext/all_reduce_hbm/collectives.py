@@ -24,7 +24,6 @@ from .core.registry import communicator_of
 from .core.replay import replay as replayed
 from .core.tensors import check_out, plain, writable
 from .routes.base import COLLECTIVES, Call, result_shape
-from .routes.shm.route import ShmRoute
 
 
 def all_reduce(
@@ -200,7 +199,7 @@ def explain(
 
 def stats() -> dict[str, int]:
     """Return how many calls each route has been given in this process."""
-    return {**counts, ShmRoute.name: counts[ShmRoute.name] + replay.count()}
+    return {**counts, "shm": counts["shm"] + replay.count()}
 
 
 def _options_of(function: Any) -> list[str]:

@@ -68,11 +68,16 @@ def say_long_wait(where: str, late: Iterable[int], timeout: float) -> None:
     """Once for a wait that has lasted LONG_WAIT_SECONDS. `where` is as in an error: "rank 0, in
     call 7 of group [0, 1], all_reduce(...)". `late` holds the global ranks that may be the cause.
     """
+    say(
+        f"{where}: has waited {LONG_WAIT_SECONDS:g} s for {name_ranks(late)}, and gives up after "
+        f"{timeout:g} s. Check that every member makes this call."
+    )
+
+
+def say(message: str) -> None:
+    """Write a line to stderr, from any thread."""
     with contextlib.suppress(AttributeError, OSError, ValueError):  # There may be no stderr.
-        sys.stderr.write(
-            f"all_reduce_hbm: {where}: has waited {LONG_WAIT_SECONDS:g} s for {name_ranks(late)}, "
-            f"and gives up after {timeout:g} s. Check that every member makes this call.\n"
-        )
+        sys.stderr.write(f"all_reduce_hbm: {message}\n")
         sys.stderr.flush()
 
 

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import itertools
+import multiprocessing
 import os
 import socket
 import warnings
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .backend import fits
 from .routes.neuron.setup import warn_of_xla_build
 
 # Variables in which launchers that we cannot talk to give the number of ranks.
@@ -20,7 +22,7 @@ _PMIX_SECONDS = 300
 
 _met: list[tuple[dist.Store, int, int]] = []  # PMIx takes a key once, so this is kept.
 _initialisations = itertools.count()
-_placed: dict[str, str] = {}  # What we put in the environment, which a launcher therefore did not.
+_ours: dict[str, str] = {}  # What we put in the environment, which a launcher therefore did not.
 
 
 def init_process_group(backend: str | None = None, **kwargs: Any) -> None:
@@ -28,7 +30,10 @@ def init_process_group(backend: str | None = None, **kwargs: Any) -> None:
 
     It works under torchrun, under a PMIx launcher (with the `pmix` extra), and alone as a world
     of one, and sets RANK, WORLD_SIZE, LOCAL_RANK and LOCAL_WORLD_SIZE where the launcher has not.
-    The backend defaults to neuron, nccl or shm: the first that this machine has.
+
+    `backend` defaults to the first of "neuron", "nccl" and "shm" that this machine has. Where our
+    "shm" cannot run, as before torch 2.14, it is "gloo", and a warning says so. `kwargs`, such as
+    `timeout`, go to torch. Under `torch.multiprocessing.spawn`, pass `rank` and `world_size`.
     """
     if dist.is_initialized():
         raise RuntimeError(
@@ -50,12 +55,14 @@ def default_backend() -> str:
     if hasattr(torch, "neuron"):  # Asking whether it is available would start its runtime.
         return "neuron"
     warn_of_xla_build()
-    return "nccl" if dist.is_nccl_available() and torch.cuda.is_available() else "shm"
+    if dist.is_nccl_available() and torch.cuda.is_available():
+        return "nccl"
+    return "shm" if fits() else "gloo"
 
 
 def launcher() -> str | None:
     """Return "torchrun" (or anything that sets its variables), "pmix", or None."""
-    given = {name for name, value in os.environ.items() if _placed.get(name) != value}
+    given = {name for name, value in os.environ.items() if _ours.get(name) != value}
     several = "PMIX_RANK" not in given and os.environ.get("WORLD_SIZE") != "1"
     if {"RANK", "WORLD_SIZE"} <= given and ("MASTER_PORT" in given or several):
         return "torchrun"
@@ -68,7 +75,7 @@ def _meet(kwargs: dict[str, Any]) -> tuple[dist.Store, int, int]:
     if launcher() == "torchrun" or size > 1:
         store, rank, size = next(dist.rendezvous("env://", rank, size, timeout=timeout))
         if "LOCAL_RANK" not in os.environ:
-            _place(store, rank, size)
+            _set_variables(store, rank, size)
     elif launcher() == "pmix":
         store, rank, size = _pmix_store(timeout)
     else:
@@ -78,8 +85,15 @@ def _meet(kwargs: dict[str, Any]) -> tuple[dist.Store, int, int]:
                     f"{name} is {os.environ[name]}, but this launcher offers no PMIx, so the ranks "
                     "cannot find each other; use srun --mpi=pmix, Open MPI's mpirun or torchrun"
                 )
+        if multiprocessing.parent_process() and size != 1:
+            raise RuntimeError(
+                "multiprocessing started this process, as torch.multiprocessing.spawn does, so "
+                "nothing says which ranks belong together. Set MASTER_ADDR and MASTER_PORT, and "
+                "call init_process_group(rank=..., world_size=...). For a world of one, pass "
+                "world_size=1."
+            )
         store, rank, size = dist.HashStore(), 0, 1
-        _place(store, rank, size)
+        _set_variables(store, rank, size)
     store.set_timeout(timeout)
     return store, rank, size
 
@@ -96,7 +110,7 @@ def _pmix_store(timeout: timedelta) -> tuple[dist.Store, int, int]:
             server, port = pmix.get("all_reduce_hbm.store").decode().rsplit(":", 1)
             server = "localhost" if server == host else server
             store = dist.TCPStore(server, int(port), size, False, timeout)
-        _place(store, rank, size)
+        _set_variables(store, rank, size)
         _met.append((store, rank, size))
     return _met[0]
 
@@ -116,7 +130,7 @@ def _pmix() -> Any:
     return rixa.PMIxStore(_PMIX_SECONDS)
 
 
-def _place(store: dist.Store, rank: int, size: int) -> None:
+def _set_variables(store: dist.Store, rank: int, size: int) -> None:
     """Set torchrun's variables, which Neuron and many libraries read."""
     keys = [f"all_reduce_hbm/host/{other}" for other in range(size)]
     store.set(keys[rank], socket.gethostname())
@@ -130,4 +144,4 @@ def _place(store: dist.Store, rank: int, size: int) -> None:
     }
     for name, value in values.items():
         if name not in os.environ:
-            os.environ[name] = _placed[name] = str(value)
+            os.environ[name] = _ours[name] = str(value)

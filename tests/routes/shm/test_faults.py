@@ -387,7 +387,7 @@ def test_a_rank_that_exits_with_an_unanswered_async_call_is_lost():
 def interrupted_anywhere():
     """In a group of one the Python path is all there is, so interrupts land all over it."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    lock = registry.communicator_of(members_of(None)).turns.lock
+    lock = registry.communicator_of(members_of(None)).lock
     for attempt in range(2000):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 1e-4 + attempt * 1e-7)

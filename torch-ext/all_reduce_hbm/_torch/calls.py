@@ -45,7 +45,10 @@ is_zero_tensor = Tensor._is_zerotensor
 is_functionalized = torch._is_functional_tensor
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 unwrap_if_dead = torch._C._functorch.unwrap_if_dead  # For one that outlived torch.func.grad.
-is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
+
+
+def is_alias_of(a: Tensor, b: Tensor) -> bool:
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined]
 
 
 def is_like(x: Tensor) -> Callable[[Tensor], bool]:

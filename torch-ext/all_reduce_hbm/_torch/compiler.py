@@ -1,5 +1,6 @@
 """Dynamo and the tracers."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.utils import checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -18,9 +20,12 @@ def constant_when_compiled(function: _Function) -> _Function:
 
 def no_entry_point(function: _Function) -> _Function:
     """Dynamo may trace through `function`, but starts no graph in it or in what it calls."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    frames.set_code_exec_strategy(function.__code__, skip)
+    try:
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(function.__code__, skip)
+    except AttributeError:  # The public way is slower, and stops Dynamo from tracing through.
+        return torch.compiler.disable(function)
     return function
 
 
@@ -28,6 +33,14 @@ def opaque(function: _Function) -> _Function:
     """`torch.compiler.disable`, without its import of Dynamo or its cost for each call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return no_entry_point(function)
+
+
+def never_compiled(cls: _Class) -> _Class:
+    """Make a class's public methods `opaque`. C++ may call them between two compiled graphs."""
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            opaque(method)
+    return cls
 
 
 def break_graph(reason: str) -> None:

@@ -28,9 +28,12 @@ def timeout_of(backend: Any) -> float:
     return getattr(getattr(backend, "options", None), "_timeout", timedelta()).total_seconds()
 
 
-def serve_with_gloo(group: ProcessGroup, gloo: dist.ProcessGroupGloo) -> None:
+def around_gloo(gloo: Any, store: dist.Store) -> ProcessGroup:
+    """A process group that torch's registry does not know, with `gloo` as its CPU backend."""
+    group = ProcessGroup(store, gloo.rank(), gloo.size())
     group._set_default_backend(ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), ProcessGroup.BackendType.GLOO, gloo)
+    return group
 
 
 def name_of(group: ProcessGroup) -> str:

@@ -1,126 +1,104 @@
-"""The torch.distributed backend. Little more than its name, "shm", is loaded until it is used.
-
-Its groups are ordinary gloo groups, whose CPU calls we serve: adapter.py says how.
-"""
+"""The torch.distributed backend. Only its name, "shm", is registered until a group uses it."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from .._torch.backend import NewGroup, around_new_groups, cpu_gloo
+from ..core.communicator import BACKEND
 from ..core.rendezvous import Handshake
-from ..errors import AbsentError, name_ranks, warn_of_fallback
+from ..errors import AbsentError, name_ranks, warn_once
 from ..routes.shm import native
 from ..routes.waits import Wait, Waiter
 
-VARIABLE = "ALL_REDUCE_HBM_REPLACE_GLOO"
+if TYPE_CHECKING:
+    from .._torch.backend import Backend, NewGroup
 
-_replacing = False
-_named: set[str] = set()  # The groups that are being made with our name.
+VARIABLE = "ALL_REDUCE_HBM_REPLACE_GLOO"
 
 
 def register() -> None:
     """Of several copies of the package in a process, the last one with a native core serves."""
-    if native.core is not None or not hasattr(dist.Backend, "SHM"):
-        dist.Backend.register_backend("shm", _create, extended_api=True, devices=["cpu"])
-    with contextlib.suppress(RuntimeError):  # Whoever asks for the backend is told.
-        _watch_new_groups()
+    if native.core is not None or BACKEND not in dist.Backend.backend_list:
+        _register(BACKEND, ["cpu"])
 
 
 def replace_gloo() -> None:
-    """Serve every group that is made from now on with gloo for its CPU tensors."""
-    global _replacing
-    _watch_new_groups()
-    _replacing = True
+    """Serve every gloo group that is made from now on."""
+    if fits():
+        _register("gloo", dist.Backend.backend_capability["gloo"])
 
 
 @functools.cache
-def _watch_new_groups() -> None:
-    with _fitting():
-        around_new_groups(_new_group)
-
-
-@functools.cache
-def _adapter() -> Any:
-    with _fitting():
-        from . import adapter
-
-        adapter.install()
-    return adapter
-
-
-@contextlib.contextmanager
-def _fitting() -> Iterator[None]:
+def fits() -> bool:
+    """Whether this torch can run our backend. If it cannot, a warning says so, once."""
     try:
-        yield
+        from .._torch.backend import check_subclass
+        from .methods import ShmBackend
+
+        check_subclass(ShmBackend)
     except Exception as error:
-        raise RuntimeError(
-            f"all_reduce_hbm cannot replace gloo in torch {torch.__version__}, which its backend "
-            f'does not fit ({error!r}). Unset {VARIABLE} and use "gloo" for "shm", or upgrade the '
-            "package. Its own collectives work without the backend."
-        ) from error
+        cure = "needs torch 2.14" if torch.__version__ < "2.14" else f"does not fit ({error!r})"
+        warn_once(
+            f"gloo serves torch.distributed's calls, because this is torch {torch.__version__} and "
+            f"our backend {cure}. The package's own collectives keep their speed."
+        )
+        return False
+    return True
 
 
-def _create(options: Any, _: object) -> Any:
-    _watch_new_groups()
-    _adapter()
-    # A store can outlive a group, and gloo would connect to the addresses of the last one.
-    rank, size, timeout = options.group_rank, options.group_size, options.timeout
-    ranks = options.global_ranks_in_group or range(size)
-    handshake = Handshake(options.store, ranks, rank, timeout.total_seconds(), "gloo")
-    with handshake.running():
-        handshake.introduce(None)
-        handshake.share(None)
-    store = dist.PrefixStore(handshake.digest, options.store)
-    gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
-    gloo.options.global_ranks_in_group = options.global_ranks_in_group
-    gloo.options.group_name = options.group_id
-    _named.add(options.group_id)
-    return gloo
+def _register(name: str, devices: list[str]) -> None:
+    create = functools.partial(_create, name)
+    dist.Backend.register_backend(name, create, extended_api=True, devices=devices)
+    # A group holds one backend of each type. Neuron's may be its CUSTOM one, and DDP's logger would
+    # take a GLOO one for gloo's own C++ class. Older torches give every third party CUSTOM.
+    if torch.__version__ >= "2.14":
+        dist.Backend.backend_type_map[name] = dist.ProcessGroup.BackendType.UNDEFINED
 
 
-def _new_group(make: Callable[[], Any], new: NewGroup) -> Any:
-    """Return torch's new group, or what stands in for it."""
-    on_gloo = ("gloo" in new.backend or new.backend == "undefined") and "shm" not in new.backend
-    if _replacing and on_gloo and new.place is not None:
-        return _replaced(make, new, new.place)
-    group = make()
-    if new.name not in _named:
-        return group
-    _named.remove(new.name)
-    return _adapter().serve_new(group, "shm")
+def _create(name: str, new: "NewGroup", _: object) -> "Backend":
+    """Return our backend if every member wants it and can run it, and otherwise gloo."""
+    ranks = tuple(new.global_ranks_in_group or range(new.group_size))
+    roll, own = dist.PrefixStore("all_reduce_hbm/roll", new.store), str(new.group_rank)
+    if fits():
+        roll.add(own, 1)
+    gloo = _connect(name, new, ranks)
+    if not fits():
+        return gloo
+    # gloo has now connected to every member, so all who will answer the roll have done so.
+    is_lazy = os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0"
+    absent = [rank for index, rank in enumerate(ranks) if not roll.check([str(index)])]
+    if absent and not is_lazy:
+        cause = "our backend cannot run" if name == BACKEND else f"{VARIABLE} is not set"
+        warn_once(f"gloo serves a group, because {cause} on {name_ranks(absent)}")
+        return gloo
+    from .methods import ShmBackend
 
-
-def _replaced(make: Callable[[], Any], new: NewGroup, place: int) -> Any:
-    """Only if all members have the variable. Each that has it says so on a roll."""
-    adapter, roll = _adapter(), dist.PrefixStore(f"all_reduce_hbm/replacing/{new.name}", new.store)
-    roll.add(str(place), 1)
-    peers = new.ranks[:place] + new.ranks[place + 1 :]
-    seconds = (new.timeout or dist.default_pg_timeout).total_seconds()
-    with Wait(Waiter(new.ranks[place], new.ranks, peers, seconds, "the set-up")):
-        group = make()
-    if type(group) is not dist.ProcessGroup or not cpu_gloo(group):
-        return group
-    if absent := _absent(roll, new.ranks):
-        warn_of_fallback(f"{VARIABLE} is not set on {name_ranks(absent)}; set it on every rank")
-        return group
     try:
-        group = adapter.serve_new(group, "gloo")
+        backend = ShmBackend(gloo, new.store, name)
     except AbsentError as error:
-        raise AbsentError(f"{error} Is {VARIABLE} set on every rank?") from None
+        hint = f" Is {VARIABLE} set on every rank?" if name != BACKEND else ""
+        raise AbsentError(f"{error}{hint}") from None
     with contextlib.suppress(RuntimeError):  # Not every store can delete.
-        roll.delete_key(str(place))
-    return group
+        roll.delete_key(own)
+    return backend
 
 
-def _absent(roll: dist.Store, ranks: tuple[int, ...]) -> list[int]:
-    """gloo has connected to every member by now, so those that will answer the roll have."""
-    keys = [str(place) for place in range(len(ranks))]
-    if os.environ.get("TORCH_GLOO_LAZY_INIT", "0") != "0" or roll.check(keys):
-        return []
-    return [rank for rank, key in zip(ranks, keys, strict=True) if not roll.check([key])]
+def _connect(name: str, new: "NewGroup", ranks: tuple[int, ...]) -> dist.ProcessGroupGloo:
+    rank, store, seconds = new.group_rank, new.store, new.timeout.total_seconds()
+    if name == BACKEND:
+        # A store can outlive a group, and gloo would connect to the addresses of the last one.
+        handshake = Handshake(store, ranks, rank, seconds, "gloo")
+        with handshake.running():
+            handshake.introduce(None)
+            handshake.share(None)
+        store = dist.PrefixStore(handshake.digest, store)
+    peers = ranks[:rank] + ranks[rank + 1 :]
+    with Wait(Waiter(ranks[rank], ranks, peers, seconds, "the set-up")):
+        gloo = dist.ProcessGroupGloo(store, rank, len(ranks), new.timeout)
+    gloo.options.global_ranks_in_group = new.global_ranks_in_group
+    gloo.options.group_name = new.group_id
+    return gloo

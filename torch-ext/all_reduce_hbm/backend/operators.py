@@ -1,130 +1,94 @@
-"""torch's `c10d` operators, in terms of a communicator's calls.
+"""torch.distributed's collectives, in terms of a communicator's calls.
 
-Each function checks its arguments, and returns the action that does the work, or None for a form
-that only gloo has. The actions write into the caller's tensors as gloo does: outside autograd, and
-without bumping their version counters.
+Each public function that takes a request checks the call's tensors, and returns the action that
+does the work, or None for a form that only gloo has. The actions write into the caller's tensors as
+gloo does: outside autograd, and without bumping their version counters.
 """
 
 import math
-import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..core.communicator import CAPACITY, counts
-from ..core.registry import refuse_forked_child
-from ..core.replay import key, remember, replay
+from ..core.communicator import counts
+from ..core.replay import remember, replay
 from ..core.tensors import overlap, plain, writable
-from ..errors import MismatchError
-from ..routes.base import OPS, UNEVEN, Call, can_reduce
+from ..routes.base import UNEVEN, Call, Route, Run
 from ..routes.waits import Wait
-from . import recorder
-from .served import TOKEN, Served
-from .work import GlooMessage, by_rank
+from .served import RECEIVING, Served, catch_up
 
 Action = Callable[[], object] | None
 Tensors = list[Tensor]
+# The backend's number, the collective, its op and its root. The replay takes only plain tuples.
+Request = tuple[int, str, str, int]
 
-_OPS = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+TOKEN = torch.zeros((), dtype=torch.uint8, device="cpu")  # What a barrier is a call on.
 _EXCHANGE = Call(UNEVEN, shaped=False)
 _ROOTED_TAG = -1  # Users' tags are never negative.
 
 
-def start(
-    served: Served, name: str, tensors: Sequence[Any], extras: Any, opts: Any, on_gloo: Any
-) -> dist.Work:
-    """Make the call. `extras` are the split sizes, or a message's peer and tag. on_gloo() returns
-    the same call on gloo, as a function of the tensors.
-    """
-    refuse_forked_child(served.communicator.owner())
-    title, prepare = OPERATORS[name]
-    if prepare is None:
-        return _message(served, title, tensors[0], on_gloo, *extras[::-1])
-    op = _OPS[opts.reduceOp.op] if "reduce" in title else "sum"
-    root = opts.rootRank if title in _ROOTED else 0
-    if not 0 <= root < served.size:
-        raise ValueError(f"{title}: root {root} is outside a group of {served.size} ranks")
-    call = Call("all_reduce" if title == "reduce" else title, op, root=root, shaped=False)
-    later, seconds = opts.asyncOp, max(0, opts.timeout.total_seconds()) or None
-    if later and title == "reduce_scatter":  # gloo reads it at the call.
-        tensors = [tensors[0], _mapped(lambda x: plain(x).clone(), tensors[1])]
-    outputs, inputs = (_flat(tensors[0]), _flat(tensors[-1])) if tensors else ([], [])
-    ours = all(
-        x.layout == torch.strided
-        and ("reduce" not in title or (op in OPS and can_reduce(x.dtype, op)))
-        for x in (*inputs, *outputs)
-    )
-    action = ours and prepare(served, call, *tensors, *extras)
-    if served.compares_shapes:
-        _compare_shapes(served, title, _compared(name, title, inputs, outputs))
-    # gloo makes its own profiler events.
-    profiled = recorder.profiled(served.label, title, inputs) if action else lambda: None
-    action = action or partial(_by_gloo, served, call, on_gloo(), tensors, outputs)
-    work = served.run(title, inputs, outputs, action, profiled, later, seconds)
-    if name in ("_allgather_base_", "allgather_into_tensor_coalesced_"):
-        work.arrange = partial(by_rank, served.size, "coalesced" in name)
-    elif title == "all_gather" and len(tensors[0]) > 1:
-        work.arrange = lambda _: tensors[0]
-    return work
+def call_of(request: Request) -> Call:
+    _, collective, op, root = request
+    return Call(collective, op, root=root, shaped=False)
 
 
-def _compared(name: str, title: str, inputs: Tensors, outputs: Tensors) -> Tensors:
-    """The tensors whose shapes gloo compares at the debug level DETAIL."""
-    uneven = name == "reduce_scatter_" and len({x.shape for x in inputs}) > 1
-    if title == "all_to_all" or uneven:
-        return []
-    return outputs if "scatter" in title else inputs
+def again(served: Served, request: Request, x: Tensor, out: Tensor) -> None:
+    """Run a call that the replay knew when it was made, and may have forgotten since."""
+    if replay(request, x, out) is None:
+        if (call := call_of(request)).collective == "all_to_all":
+            counts = [x.numel() // served.size] * served.size
+            _exchange(served, plain(x).view(-1), [out], counts, counts)
+        else:
+            _transfer(served, request, call, x, out)
+    if RECEIVING:
+        catch_up()
 
 
-def _compare_shapes(served: Served, title: str, xs: Tensors) -> None:
-    """As on gloo, it waits for all members even if the call is asynchronous."""
-    ours = f"{title}({', '.join(f'{list(x.shape)} x {x.dtype}' for x in xs)})".encode()
-    text = bytearray(ours[:248].ljust(248) + zlib.crc32(ours).to_bytes(8, "little"))
-    rows = _run(served, Call("all_gather"), torch.frombuffer(text, dtype=torch.uint8))
-    calls = [bytes(row) for row in rows.view(served.size, -1).tolist()]
-    if len(set(calls)) > 1:
-        lines = "".join(
-            f"\n  rank {rank}: {call[:248].decode(errors='replace').rstrip()}"
-            for rank, call in zip(served.label.ranks, calls, strict=True)
-        )
-        error = MismatchError(f"all ranks must make the same calls with the same shapes:{lines}")
-        served.communicator.fail(error)
-
-
-def _each(served: Served, call: Call, outs: Any, xs: Any = None) -> Action:
+def each(
+    served: Served, request: Request, outs: Tensor | Tensors, xs: Tensor | Tensors | None = None
+) -> Action:
     """The forms that are one of the communicator's calls for each tensor."""
-    outs, xs = _flat(outs), _flat(outs if xs is None else xs)
-    for x, out in zip(xs, outs, strict=True):
+    call, pairs = (
+        call_of(request),
+        list(zip(flat(outs if xs is None else xs), flat(outs), strict=True)),
+    )
+    for x, out in pairs:
         if call.collective in ("all_gather", "reduce_scatter"):
             small, large = (x, out) if call.collective == "all_gather" else (out, x)
             _check(call, small, [large], served.size * small.numel())
             _check_blocks(call, small, large, served.size)
-    return partial(_transfer, served, [call] * len(xs), xs, outs)
+    return lambda: [_transfer(served, request, call, x, out) for x, out in pairs]
 
 
-def _only(served: Served, call: Call, xs: Tensors) -> Action:
-    return _each(served, call, xs) if len(xs) == 1 else None
+def only(served: Served, request: Request, xs: Tensors) -> Action:
+    """With several tensors, gloo's all_reduce and broadcast also combine them with each other."""
+    return each(served, request, xs) if len(xs) == 1 else None
 
 
-def _reduce(served: Served, call: Call, xs: Tensors) -> Action:
+def barrier(served: Served, request: Request) -> Action:
+    return each(served, request, TOKEN)
+
+
+def reduce(served: Served, request: Request, xs: Tensors) -> Action:
     if len(xs) != 1:
         return None
-    return partial(_transfer, served, [call], xs, xs if served.rank == call.root else [None])
+    call = call_of(request)
+    return partial(_reduce_to_root, served, call, xs[0], xs[0])
 
 
-def _all_gather(served: Served, call: Call, lists: list[Tensors], xs: Tensors) -> Action:
+def all_gather(served: Served, request: Request, lists: list[Tensors], xs: Tensors) -> Action:
     if len(lists) != 1 or len(xs) != 1:
         return None
-    return _all_gather_coalesced(served, call, [[out] for out in lists[0]], xs)
+    return all_gather_coalesced(served, request, [[out] for out in lists[0]], xs)
 
 
-def _all_gather_coalesced(served: Served, call: Call, ranks: list[Tensors], xs: Tensors) -> Action:
-    pairs = list(zip(xs, zip(*ranks, strict=True), strict=True))
+def all_gather_coalesced(
+    served: Served, request: Request, ranks: list[Tensors], xs: Tensors
+) -> Action:
+    call, pairs = call_of(request), list(zip(xs, zip(*ranks, strict=True), strict=True))
     for x, outs in pairs:
         _check(call, x, outs, x.numel(), served.size)
         _check_shapes(call, x, outs)
@@ -136,53 +100,64 @@ def _all_gather_coalesced(served: Served, call: Call, ranks: list[Tensors], xs: 
     return action
 
 
-def _reduce_scatter(served: Served, call: Call, outs: Tensors, lists: list[Tensors]) -> Action:
+def reduce_scatter(served: Served, request: Request, outs: Tensors, lists: list[Tensors]) -> Action:
     if len(outs) != 1 or len(lists) != 1:
         return None
-    (out,), (xs,) = outs, lists
+    call, (out,), (xs,) = call_of(request), outs, lists
     _check(call, out, xs, None, served.size)
     _check(call, out, [xs[served.rank]], out.numel())
     _check_shapes(call, out, [xs[served.rank]])
     if all(x.numel() == out.numel() for x in xs):
-        return lambda: _transfer(served, [call], [_joined(xs)], outs)
+        return lambda: _transfer(served, request, call, _joined(xs), out)
     calls = [call._replace(collective="all_reduce", root=root) for root in range(served.size)]
-    kept = [out if root == served.rank else None for root in range(served.size)]
-    return partial(_transfer, served, calls, xs, kept)
+    return lambda: [_reduce_to_root(served, one, xs[one.root], out) for one in calls]
 
 
-def _all_to_all_single(
-    served: Served, call: Call, out: Tensor, x: Tensor, out_splits: Any, splits: Any
+def all_to_all_single(
+    served: Served,
+    request: Request,
+    out: Tensor,
+    x: Tensor,
+    out_splits: list[int],
+    splits: list[int],
 ) -> Action:
-    _check(call, x, [out], None)
-    counts = _counts(served.size, x.shape, splits), _counts(served.size, out.shape, out_splits)
+    _check(call_of(request), x, [out], None)
+    sends = _counts(served.size, x.shape, splits)
+    receives = _counts(served.size, out.shape, out_splits)
 
     def action() -> None:
-        _exchange(served, plain(x).view(-1), [out], *counts)
+        _exchange(served, plain(x).view(-1), [out], sends, receives)
         rows = x.shape[:1] + out.shape[:1]
-        even = len({*counts[0], *counts[1]}) == 1 and not any(n % served.size for n in rows)
+        even = len({*sends, *receives}) == 1 and not any(n % served.size for n in rows)
         if even and not overlap(x, out):
-            request = served.label.number, "all_to_all", "sum", 0
-            _remember(served, request, _EXCHANGE, x, out, partial(_even_exchange, served))
+            remember(request, served.communicator, _EXCHANGE, x, out)
 
     return action
 
 
-def _even_exchange(served: Served, x: Tensor, out: Tensor) -> None:
-    counts = [x.numel() // served.size] * served.size
-    _exchange(served, plain(x).view(-1), [out], counts, counts)
+def are_even(splits: list[int], size: int, x: Tensor, out: Tensor) -> bool:
+    """Whether these split sizes give every rank as many rows of both tensors."""
+    if not splits:
+        return True
+    return splits == splits[:1] * size and x.shape[:1] == out.shape[:1] == (splits[0] * size,)
 
 
-def _all_to_all(served: Served, call: Call, outs: Tensors, xs: Tensors) -> Action:
+def all_to_all(served: Served, request: Request, outs: Tensors, xs: Tensors) -> Action:
     for tensors in (xs, outs):
-        _check(call, xs[0], tensors, None, served.size)
+        _check(call_of(request), xs[0], tensors, None, served.size)
     counts = [x.numel() for x in xs], [out.numel() for out in outs]
     return lambda: _exchange(served, _joined(xs), outs, *counts)
 
 
-def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors]) -> Action:
+def gather(served: Served, request: Request, lists: list[Tensors], xs: Tensors) -> Action:
+    return rooted(served, request, xs, lists)
+
+
+def rooted(served: Served, request: Request, own: Tensors, lists: list[Tensors]) -> Action:
     """Messages between the root and each rank: as on gloo, the others wait only for the root."""
-    courier, is_root = served.courier, served.rank == call.root
-    if not courier or len(own) != 1 or (len(lists) != 1 if is_root else any(lists)):
+    call, courier, route = call_of(request), served.courier, served.shm
+    is_root = served.rank == call.root
+    if not (courier and route) or len(own) != 1 or (len(lists) != 1 if is_root else any(lists)):
         return None
     sends = is_root == (call.collective == "scatter")
     parts = dict(enumerate(lists[0])) if is_root else {call.root: own[0]}
@@ -203,43 +178,24 @@ def _rooted(served: Served, call: Call, own: Tensors, lists: list[Tensors]) -> A
             _assign([target], plain(source))
         for transfer, peer, x, dense in moves:
             if transfer:
-                seconds = served.route.timeout
+                seconds = route.timeout
                 courier.wait(transfer, call.collective, x.nbytes, peer, seconds, x.nbytes)
             if not sends and dense is not x:
                 _assign([x], dense)
 
-    return partial(_as_call, served, served.route, call, own[0], action)
+    return partial(_as_call, served, route, call, own[0], action)
 
 
-def _message(
-    served: Served, title: str, xs: Tensors, on_gloo: Any, tag: int, peer: int | None = None
-) -> dist.Work:
-    """A `peer` of None is any rank."""
-    if peer is not None and (not 0 <= peer < served.size or peer == served.rank):
-        raise ValueError(f"{title}: {peer} is not another rank of this group of {served.size}")
-    peer = -1 if peer is None else peer
-    if not served.courier or tag < 0 or len(xs) != 1 or not xs[0].is_contiguous():
-        counts["dist"] += 1
-        served.sequence += 1
-        # On one host, gloo only raises its error.
-        work: Any = GlooMessage(on_gloo()(xs), served.waiter(title, peer))
-        work.outputs = xs
-        return work
-    if title != "send" and (xs[0].is_conj() or xs[0].is_neg()):
-        raise ValueError(f"{title}: the tensor is a conjugate or negative view; resolve it first")
-    profiled = recorder.profiled(served.label, title, xs)
-    work = served.post(title, plain(xs[0]), peer, tag)
-    if work is served.sent:
-        profiled()
-    else:
-        work.outputs, work.profiled = xs, profiled
-    return work
-
-
-def _by_gloo(served: Served, call: Call, on_gloo: Any, tensors: Any, outputs: Tensors) -> None:
-    """gloo ignores strides, so it gets contiguous tensors."""
-    rooted = call.collective in ("gather", "scatter")
-    peer = call.root if rooted and served.rank != call.root else -1
+def by_gloo(
+    served: Served,
+    call: Call,
+    on_gloo: Callable[..., dist.Work],
+    tensors: Sequence,
+    outputs: Tensors,
+) -> None:
+    """Run on_gloo(*tensors) to its end. gloo ignores strides, so it gets contiguous tensors."""
+    has_root = call.collective in ("gather", "scatter")
+    peer = call.root if has_root and served.rank != call.root else -1
 
     def action(*_: object) -> None:
         packed = _mapped(
@@ -247,17 +203,17 @@ def _by_gloo(served: Served, call: Call, on_gloo: Any, tensors: Any, outputs: Te
         )
         with Wait(served.waiter(call.collective, peer)):
             on_gloo(*packed).wait()
-        for out, result in zip(outputs, _flat(packed[0]), strict=True):
+        for out, result in zip(outputs, flat(packed[0]), strict=True):
             if result is not out:
                 _assign([out], result)
 
-    if rooted:  # To compare the calls would be to wait for all.
+    if has_root:  # Comparing the calls would make every rank wait for all the others.
         counts["dist"] += 1
         return action()
     _as_call(served, served.communicator.fallback("cpu"), call, outputs[0], action)
 
 
-def _as_call(served: Served, route: Any, call: Call, x: Tensor, action: Any) -> None:
+def _as_call(served: Served, route: Route, call: Call, x: Tensor, action: Run) -> None:
     served.communicator.as_call(action, route, call, x.shape, x.dtype, "cpu")(x)
 
 
@@ -265,33 +221,23 @@ def _run(served: Served, call: Call, x: Tensor, out: Tensor | None = None) -> Te
     return served.communicator.bind(call, x.shape, x.dtype, "cpu")(x, out)
 
 
-def _transfer(served: Served, calls: list[Call], xs: Tensors, outs: Sequence[Any]) -> None:
-    """An output of None is dropped."""
-    for call, x, out in zip(calls, xs, outs, strict=True):
-        request = served.label.number, call.collective, call.op, call.root  # As in shortcuts.py.
-        if out is None or not writable(out):
-            _assign([] if out is None else [out], _run(served, call, plain(x).view(-1)))
-        elif replay(request, x, out) is None:
-            with torch.inference_mode(out.is_inference()):
-                _run(served, call, plain(x).view(-1), out.data.view(-1))
-            _remember(served, request, call, x, out, partial(_transfer_one, served, call))
+def _transfer(served: Served, request: Request, call: Call, x: Tensor, out: Tensor) -> None:
+    if not writable(out):
+        _assign([out], _run(served, call, plain(x).view(-1)))
+    elif replay(request, x, out) is None:
+        with torch.inference_mode(out.is_inference()):
+            _run(served, call, plain(x).view(-1), out.data.view(-1))
+        remember(request, served.communicator, call, x, out)
 
 
-def _transfer_one(served: Served, call: Call, x: Tensor, out: Tensor) -> None:
-    _transfer(served, [call], [x], [out])
+def _reduce_to_root(served: Served, call: Call, x: Tensor, out: Tensor) -> None:
+    """An all_reduce whose result only the root keeps."""
+    _assign([out] if served.rank == call.root else [], _run(served, call, plain(x).view(-1)))
 
 
-def _remember(served: Served, request: Any, call: Call, x: Tensor, out: Tensor, again: Any) -> None:
-    """Open the shortcut for tensors like these. again(x, out) makes the call without it."""
-    if served.compares_shapes or not (text := key(request, x, out)):
-        return
-    remember(request, served.communicator, call, x, out)
-    if len(served.known) >= CAPACITY:
-        served.known.clear()
-    served.known[text] = again
-
-
-def _exchange(served: Served, x: Tensor, outs: Tensors, sends: Any, receives: Any) -> None:
+def _exchange(
+    served: Served, x: Tensor, outs: Tensors, sends: list[int], receives: list[int]
+) -> None:
     direct = len(outs) == 1 and writable(outs[0]) and not overlap(x, outs[0])
     result = outs[0].data.view(-1) if direct else x.new_empty(sum(receives))
     with torch.inference_mode(result.is_inference()):
@@ -308,7 +254,9 @@ def _counts(size: int, shape: Sequence[int], splits: Sequence[int]) -> list[int]
     return [split * math.prod(shape[1:]) for split in splits]
 
 
-def _check(call: Call, like: Tensor, xs: Sequence[Tensor], numel: Any, count: int = 1) -> None:
+def _check(
+    call: Call, like: Tensor, xs: Sequence[Tensor], numel: int | None, count: int = 1
+) -> None:
     if len(xs) != count:
         raise ValueError(f"{call.collective}: the list has {len(xs)} tensors for {count} ranks")
     for x in xs:
@@ -344,13 +292,13 @@ def _alike(first: Sequence[int], second: Sequence[int]) -> bool:
     return first == second or min(len(first), len(second)) <= 1 or 0 in first
 
 
-def _mapped(function: Callable[[Tensor], Tensor], tensors: Any) -> Any:
-    is_list = isinstance(tensors, list)
-    return [_mapped(function, x) for x in tensors] if is_list else function(tensors)
+def _mapped(function: Callable[[Tensor], Tensor], tensors: Sequence) -> list:
+    """`tensors` holds tensors, and lists of them to any depth."""
+    return [_mapped(function, x) if isinstance(x, list) else function(x) for x in tensors]
 
 
-def _flat(tensors: Any) -> Tensors:
-    return [x for item in tensors for x in _flat(item)] if isinstance(tensors, list) else [tensors]
+def flat(tensors: Tensor | list) -> Tensors:
+    return [x for item in tensors for x in flat(item)] if isinstance(tensors, list) else [tensors]
 
 
 def _joined(xs: Tensors) -> Tensor:
@@ -362,26 +310,3 @@ def _assign(outs: Sequence[Tensor], values: Tensor) -> None:
     with torch.inference_mode():  # It may write to any tensor, from any thread.
         for out, block in zip(outs, blocks, strict=True):
             out.data.copy_(block.view_as(out))
-
-
-OPERATORS: dict[str, tuple[str, Any]] = {
-    "allreduce_": ("all_reduce", _only),
-    "allreduce_coalesced_": ("all_reduce", _each),
-    "broadcast_": ("broadcast", _only),
-    "reduce_": ("reduce", _reduce),
-    "allgather_": ("all_gather", _all_gather),
-    "allgather_coalesced_": ("all_gather", _all_gather_coalesced),
-    "_allgather_base_": ("all_gather", _each),
-    "allgather_into_tensor_coalesced_": ("all_gather", _each),
-    "reduce_scatter_": ("reduce_scatter", _reduce_scatter),
-    "_reduce_scatter_base_": ("reduce_scatter", _each),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter", _each),
-    "alltoall_base_": ("all_to_all", _all_to_all_single),
-    "alltoall_": ("all_to_all", _all_to_all),
-    "gather_": ("gather", lambda served, call, lists, xs: _rooted(served, call, xs, lists)),
-    "scatter_": ("scatter", _rooted),
-    "barrier": ("barrier", lambda served, call: _each(served, call, TOKEN)),
-    "send": ("send", None),
-    "recv_": ("recv", None),
-    "recv_any_source_": ("recvAnySource", None),
-}

@@ -1,33 +1,31 @@
-"""The handles that the backend's calls return."""
+"""The handles that the backend's asynchronous calls return."""
 
 import contextlib
-import inspect
 import threading
-import time
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.futures import Future
 
-from .._torch.backend import SOURCE_RANK, in_backward, typed_future
-from .._torch.compiler import opaque
-from ..core.communicator import Communicator
-from ..core.queue import Job
+from .._torch.backend import Received, holds, source_rank_of
+from .._torch.compiler import never_compiled
 from ..errors import CollectiveTimeoutError
+from ..routes.shm.courier import Courier
 from ..routes.waits import Wait, Waiter
-from . import futures
+from .queue import Job, Queue, Step, take_steps
+
+Arrange = Callable[[list[Tensor]], list]  # From a call's outputs to the value of gloo's future.
 
 
+@never_compiled
 class Finished(dist.Work):
     """A call that has already succeeded. It has no __init__, which would double its cost."""
 
     outputs: list[Tensor] = []  # noqa: RUF012
-    arrange: Callable[[list[Tensor]], Any] = list  # From the outputs to the result that gloo gives.
-    typed = False  # Whether C++ may take a future of fp16 tensors apart, as DDP's own hook does.
+    arrange: Arrange = list
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -35,54 +33,45 @@ class Finished(dist.Work):
     def is_completed(self) -> bool:
         return True
 
-    def exception(self) -> Any:
-        return None
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def result(self) -> Any:
+    def result(self) -> list[Tensor]:
         self.wait()
-        return self.arrange(self.outputs)
+        return self.outputs
 
-    def get_future(self) -> torch.futures.Future:
-        if self.typed and [x.dtype for x in self.outputs] == [torch.float16]:
-            return typed_future(self.result())
-        return self._future()
-
-    def _future(self) -> torch.futures.Future:
-        future, gate = futures.gated(self.result)
-        gate.set_result(None)
+    def get_future(self) -> Future:
+        future: Future = Future()
+        future.set_result(self.arrange(self.outputs))
         return future
 
 
+@never_compiled
 class Queued(Finished):
     """A call that is in its group's queue, or has been."""
 
     job: Job
-    communicator: Communicator
-    start: tuple[Job, float] | None = None  # With a timeout of its own: what precedes it, and that.
-    future: Any = None
+    queue: Queue
+    limit: float | None = None  # The call's own timeout, if it had to wait behind other calls.
+    future: Future | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        seconds, turns = timeout and _seconds(timeout), self.communicator.turns
-        end = seconds and time.monotonic() + seconds
+        seconds, queue = _seconds(timeout), self.queue
         try:
-            if self.start and not seconds and not turns.wait(*self.start):
-                self._give_up(self.start[1])
-            done = turns.wait(self.job, seconds or None)
-            # As on gloo, the future's callbacks are a part of the call.
-            callbacks = done and self.future and futures.OURS[self.future]
-            if callbacks and callbacks.thread != threading.get_ident():
-                done = callbacks.ended.wait(end - time.monotonic() if end else None)
+            over = queue.wait(self.job, seconds or self.limit)
         except KeyboardInterrupt:
-            self.communicator.abandon()
+            queue.communicator.abandon()
             raise
-        if not done:
-            turns.overdue = self.job
+        if not over:
+            members = queue.communicator.members
+            late = (
+                f"rank {members.own} timed out after {seconds or self.limit:g} s on a call of "
+                f"group {list(members.ranks)}"
+            )
+            if not seconds:
+                cure = "behind an earlier one. Check that every member makes both."
+                queue.communicator.fail(CollectiveTimeoutError(f"{late}, {cure}"))
+            queue.overdue = self.job
             raise CollectiveTimeoutError(
-                f"{self._late(seconds)}, which is still pending. Check that every member makes "
-                "it; then wait again, or destroy the group."
+                f"{late}, which is still pending. Check that every member makes it; then wait "
+                "again, or destroy the group."
             )
         if self.job.error:
             raise self.job.error
@@ -90,34 +79,23 @@ class Queued(Finished):
 
     def is_completed(self) -> bool:
         if not self.job.done:
-            self.communicator.turns.hurry()
+            self.queue.hurry()
         return self.job.done
 
-    def exception(self) -> Any:
-        return self.job.error
-
-    def _future(self) -> torch.futures.Future:
+    def get_future(self) -> Future:
+        job = self.job
         if self.future is None:
-            callbacks = futures.Callbacks(self.job, self.communicator)
-            value = partial(_value, self.job, self.arrange, self.outputs)
-            self.future, gate = futures.gated(value, callbacks)
-            self.job.then(partial(callbacks.start, gate))
-            if in_backward():  # DDP waits for the future in C++, and so cannot run the job.
-                self.communicator.turns.hurry()
+            self.future, complete = _deferred(partial(_value, job, self.arrange, self.outputs))
+            job.claimed = True
+            job.when_done.append(complete)
+            if job.done:
+                take_steps(job.when_done)
+            elif not holds(self.queue.turn):  # A future is waited for in C++, which runs no job.
+                self.queue.hurry()
         return self.future
 
-    def _give_up(self, seconds: float) -> None:
-        error = CollectiveTimeoutError(
-            f"{self._late(seconds)}, behind an earlier one that is still pending. Check that every "
-            "member makes both."
-        )
-        self.communicator.fail(error)
 
-    def _late(self, seconds: Any) -> str:
-        ranks, rank, *_ = self.communicator.members
-        return f"rank {ranks[rank]} timed out after {seconds:g} s on a call of group {list(ranks)}"
-
-
+@never_compiled
 class Sent(Finished):
     """Stands for all of a group's sends that were over at once."""
 
@@ -128,53 +106,57 @@ class Sent(Finished):
         return True
 
 
+@never_compiled
 class Message(Finished):
     """A send or a receive that the courier has been given."""
 
-    state: tuple[Any, ...]  # The courier, the transfer, "send" or "recv", bytes, peer, timeout.
-    profiled: Callable[[], None] | None = None
+    courier: Courier
+    transfer: bytearray
+    title: str
+    peer: int  # Negative for a receive from any rank, until that has arrived.
+    seconds: float
+    end_profile: Step | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        courier, transfer, title, room, peer, seconds = self.state
-        seconds = (timeout and _seconds(timeout)) or seconds
-        self._peer = courier.wait(transfer, title, room, peer, seconds)
-        if self.profiled:
-            vars(self).pop("profiled")()
+        room, seconds = self.outputs[0].nbytes, _seconds(timeout) or self.seconds
+        self.peer = self.courier.wait(self.transfer, self.title, room, self.peer, seconds)
+        if self.end_profile:
+            vars(self).pop("end_profile")()
         return True
 
     def is_completed(self) -> bool:
-        return self.state[0].core.poll(self.state[1])
-
-    def exception(self) -> Any:
-        try:
-            if self.is_completed():
-                self.wait()
-        except RuntimeError as error:
-            return error
-        return None
+        return self.courier.core.poll(self.transfer)
 
     def source_rank(self) -> int:
         self.wait()
-        return self._peer
+        return self.peer
 
-    def _future(self) -> torch.futures.Future:
-        future, gate = futures.gated(self.result)
+    def get_future(self) -> Future:
+        future, complete = _deferred(self._value)
 
         def watch() -> None:
-            with contextlib.suppress(RuntimeError):  # The future's own wait repeats it.
+            with contextlib.suppress(RuntimeError):  # The future's own wait raises it again.
                 self.wait()
-            gate.set_result(None)
+            complete()
 
-        futures.in_background(watch)
+        if self.is_completed():
+            complete()
+        else:
+            threading.Thread(None, watch, "all_reduce_hbm", daemon=True).start()
         return future
 
+    def _value(self) -> Received:
+        self.wait()
+        return Received(self.outputs, self.peer)
 
+
+@never_compiled
 class GlooMessage(Message):
     """A send or a receive that gloo has. A second wait for gloo's own handle would never end."""
 
-    def __init__(self, work: dist.Work, waiter: Waiter) -> None:
+    def __init__(self, work: dist.Work, waiter: Waiter, outputs: list[Tensor], peer: int) -> None:
         super().__init__()
-        self._work, self._waiter = work, waiter
+        self._work, self._waiter, self.outputs, self.peer = work, waiter, outputs, peer
         self._lock = threading.Lock()
         self._outcome: list[RuntimeError | None] = []
 
@@ -184,6 +166,7 @@ class GlooMessage(Message):
                 try:
                     with Wait(self._waiter):
                         self._work.wait(timeout or timedelta())
+                    self.peer = source_rank_of(self._work) if self.peer < 0 else self.peer
                     self._outcome.append(None)
                 except RuntimeError as error:
                     self._outcome.append(error)
@@ -194,31 +177,22 @@ class GlooMessage(Message):
     def is_completed(self) -> bool:
         return bool(self._outcome)
 
-    def source_rank(self) -> int:
-        self.wait()
-        return getattr(self._work, SOURCE_RANK)()
+
+def _deferred(value: Callable[[], object]) -> tuple[Future, Step]:
+    """Return a future of value(), and what completes it.
+
+    The value comes from a callback, because C++ waiters such as DDP see an error that a callback
+    raises, but not one from set_exception().
+    """
+    gate: Future = Future()
+    return gate.then(lambda _: value()), partial(gate.set_result, None)
 
 
-for _kind in (Message, GlooMessage):
-    setattr(_kind, SOURCE_RANK, _kind.source_rank)
-for _class in (Finished, Queued, Sent, Message, GlooMessage):
-    for _, _method in inspect.getmembers(_class, inspect.isfunction):
-        opaque(_method)
-
-
-def by_rank(size: int, coalesced: bool, outputs: list[Tensor]) -> list[Any]:
-    """How gloo presents what was gathered into whole tensors."""
-    parts = [list(out.chunk(size)) if out.dim() else [out] for out in outputs]
-    if coalesced and size > 1:
-        return [list(tensors) for tensors in zip(*parts, strict=False)]
-    return [x for tensors in parts for x in tensors]
-
-
-def _value(job: Job, arrange: Callable[[list[Tensor]], Any], outputs: list[Tensor]) -> Any:
+def _value(job: Job, arrange: Arrange, outputs: list[Tensor]) -> list:
     if job.error:
         raise job.error
     return arrange(outputs)
 
 
-def _seconds(timeout: timedelta) -> float | None:
-    return timeout.total_seconds() if timeout > timedelta(0) else None
+def _seconds(timeout: timedelta | None) -> float | None:
+    return timeout.total_seconds() if timeout and timeout > timedelta(0) else None

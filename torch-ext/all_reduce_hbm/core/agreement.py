@@ -9,7 +9,7 @@ import functools
 import socket
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -17,21 +17,23 @@ from ..errors import FirstFailure, by_rank, warn_of_fallback
 from ..routes.base import Off, Route
 from ..routes.dist import DistRoute
 from ..routes.neuron import setup as neuron_setup
-from ..routes.shm.attach import Attacher, Card
-from ..routes.shm.route import ShmRoute
-from ..routes.staged import StagedRoute
 from ..routes.waits import Waiter
 from .group import Members, process_group_of
 from .rendezvous import Handshake
 from .settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from ..routes.shm.route import ShmRoute
+
+Card = dict[str, Any]  # It travels as JSON.
 
 
 class Agreement(NamedTuple):
     routes: list[Route]  # Those to ask before `dist`, in order.
     digest: str = ""  # Equal on all members, and different in every agreement.
     check: bool = False  # Whether every call is to be compared across the ranks.
-    hosts: tuple[list[int], ...] = ()  # The places of the ranks that share each segment.
-    shm: ShmRoute | None = None  # This rank's end of its host's.
+    hosts: tuple[list[int], ...] = ()  # For each segment, the members' indices in the group.
+    shm: "ShmRoute | None" = None  # This rank's end of its host's segment.
     apart: bool = False  # Whether the ranks sought one segment for all, and did not get it.
 
 
@@ -58,7 +60,10 @@ def agree(device: str, meeting: Meeting) -> Agreement:
 
 
 def _on_cpu(meeting: Meeting, handshake: Handshake) -> Agreement:
-    (ranks, rank, *_), settings = meeting.members, meeting.settings
+    from ..routes.shm.attach import Attacher  # A program on Trainium may never need these.
+    from ..routes.staged import StagedRoute
+
+    ranks, rank, settings = meeting.members.ranks, meeting.members.rank, meeting.settings
     attacher = Attacher(ranks, rank, meeting.failure)
     with handshake.running(), contextlib.closing(attacher):
         cards, route, check = _introduce(meeting, handshake, attacher.card)
@@ -77,11 +82,11 @@ def _on_cpu(meeting: Meeting, handshake: Handshake) -> Agreement:
     else:
         leaders, between = [host[0] for host in hosts], None
         if rank in leaders:
-            place = leaders.index(rank), len(leaders)
-            connect = functools.partial(meeting.connect, f"{handshake.digest}/leaders", *place)
+            position = leaders.index(rank), len(leaders)
+            connect = functools.partial(meeting.connect, f"{handshake.digest}/leaders", *position)
             afar = tuple(ranks[peer] for host in hosts if rank not in host for peer in host)
             waiter = Waiter(ranks[rank], ranks, afar, meeting.timeout)
-            between = DistRoute(functools.cache(connect), *place, waiter)
+            between = DistRoute(functools.cache(connect), *position, waiter)
         route = StagedRoute(ranks, rank, hosts, shm, between)
     return Agreement([route], handshake.digest, check, tuple(hosts), shm, len(hosts) != 1)
 
@@ -100,7 +105,9 @@ def _on_neuron(meeting: Meeting, handshake: Handshake) -> Agreement:
 _MEETINGS = {"cpu": _on_cpu, "neuron": _on_neuron}
 
 
-def _introduce(meeting: Meeting, handshake: Handshake, card: Card) -> tuple[Any, Any, bool]:
+def _introduce(
+    meeting: Meeting, handshake: Handshake, card: Card
+) -> tuple[list[Card], Route | None, bool]:
     """Return all cards, an `Off` if the settings rule a fast route out, and the agreed CHECK."""
     boot, settings = Path("/proc/sys/kernel/random/boot_id"), meeting.settings
     machine = socket.gethostname(), boot.read_text() if boot.exists() else ""

@@ -18,7 +18,8 @@ from .registry import bindings, communicator_of
 from .replay import remember, replay
 from .tensors import plain
 
-KINDS = 8  # Of tensor, kept for one request and shape.
+KINDS = 8  # How many kinds of tensor are kept for one request and shape.
+_RANKS = 1  # Where a request has its `ranks`. Unpacking it would take longer than the look-up.
 _WRITTEN_OUT = frozenset([list, tuple, type(None)])
 
 
@@ -37,10 +38,10 @@ def bind(x: Tensor, request: Request) -> Bound:
     if is_dynamo_compiling() or is_watching():
         return Bound(*checked(x, *request))
     try:  # Unlike a tuple, marshal's bytes tell 1 from True and 1.0, and may stand for lists.
-        if type(ranks := request[1]) in _WRITTEN_OUT:
+        if type(ranks := request[_RANKS]) in _WRITTEN_OUT:
             key: object = dumps(request, 2), x.shape
         else:
-            key = request[0], spelling(ranks), dumps(request[2:], 2), x.shape
+            key = request[:_RANKS], spelling(ranks), dumps(request[_RANKS + 1 :], 2), x.shape
         known = bindings.get(key, ())
     except (AttributeError, RuntimeError, TypeError, ValueError):  # Bad, or too unusual to keep.
         return _bound(x, request)

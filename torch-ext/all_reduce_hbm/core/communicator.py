@@ -1,11 +1,12 @@
-"""This rank's live state for one group: its routes, what is bound to them, and their order."""
+"""This rank's live state for one group: its routes, and the calls that are bound to them."""
 
 import contextlib
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.profiler import record_function
 
 from .._torch.calls import is_profiling
-from .._torch.groups import live_groups
+from .._torch.groups import backend_of, live_groups
 from ..errors import CollectiveError, FirstFailure
 from ..routes.base import FUSED, ROUTES, Call, LocalRoute, Route, Run, Shape
 from ..routes.compare import comparison
@@ -24,12 +25,11 @@ from ..routes.neuron.backend import BackendRoute, HostRoute
 from ..routes.waits import Waiter
 from .agreement import Agreement, Meeting, agree
 from .group import Members, process_group_of
-from .queue import Turns
 from .settings import read_settings
 
-_Result = TypeVar("_Result")
-
 CAPACITY = 4096  # Signatures in a cache.
+
+BACKEND = "shm"  # The name of our torch.distributed backend.
 
 counts = dict.fromkeys(ROUTES, 0)
 
@@ -44,31 +44,33 @@ class Communicator:
     def __init__(
         self,
         members: Members,
-        owner: ProcessGroup,
+        owner: object,
         store: dist.Store,
         timeout: float,
         gloo: ProcessGroup | None = None,
     ) -> None:
-        """It lasts as long as `owner`: the group's process group, or for a plain list the world."""
+        """It lasts as long as `owner`: the group's process group, the world for a plain list, or
+        the backend that makes its calls. `gloo`, if given, serves the `dist` route on the CPU.
+        """
         self.members, self._store = members, store
         self.owner = weakref.ref(owner, bool)  # With a callback, no other communicator shares it.
         self.settings = read_settings()
         self.timeout = self.settings.timeout or timeout
-        self.turns, self.failure = Turns(), FirstFailure(members.ranks[members.rank])
-        self.bind: Any = functools.lru_cache(CAPACITY)(self._bind)
+        self.failure = FirstFailure(members.own)
+        self.lock = threading.RLock()  # Held for the length of a call that waits for the peers.
+        self.bind: Callable[..., Any] = functools.lru_cache(CAPACITY)(self._bind)
         self._agreements: dict[str, Agreement] = {}
         self._groups: dict[str, Callable[[], ProcessGroup | None]] = {}
         self._gloo = gloo
 
     def close(self) -> None:
         """Let go of the segment and the sockets now, without waiting for the garbage collector."""
-        self.turns.close()
-        self.bind.cache_clear()
+        self.bind.cache_clear()  # type: ignore[attr-defined]
         self._agreements, self._gloo = {}, None
 
     def agreement(self, device: str = "cpu") -> Agreement:
         """The first use waits for all members."""
-        return self._agreements.get(device) or self.turns.take(lambda: self._agree(device))
+        return self._agreements.get(device) or self._agree(device)
 
     def choose(self, call: Call, shape: Shape, dtype: torch.dtype, device: str) -> Choice:
         """The first route that does not refuse. A failed call is never retried on another."""
@@ -97,12 +99,12 @@ class Communicator:
     def as_call(
         self, bound: Run, route: Route, call: Call, shape: Shape, dtype: torch.dtype, device: str
     ) -> Run:
-        """Make `bound` a call of this group: counted, profiled, and on the CPU in its turn."""
+        """Make `bound` a call of this group: counted, profiled, and on the CPU one at a time."""
         name, nbytes = route.name, math.prod(shape) * dtype.itemsize
         label = f"all_reduce_hbm::{call.collective} route={name} bytes={nbytes}"
         if device == "cpu" or self._checks(device):
             checks = [] if route.lockstep else self._comparisons(call, shape, dtype, name)
-            bound = functools.partial(self._ordered, bound, checks, route.lockstep)
+            bound = functools.partial(self._locked, bound, checks, route.lockstep)
 
         def run(x: Tensor, out: Tensor | None = None, *operands: Any) -> Any:
             counts[name] += 1
@@ -114,13 +116,6 @@ class Communicator:
             return y if out is None or y is out else out.copy_(y)
 
         return run
-
-    def in_turn(self, action: Callable[[], _Result]) -> _Result:
-        try:
-            return self.turns.take(action)
-        except (KeyboardInterrupt, SystemExit):  # This rank's next call must not pass for this one.
-            self.abandon()
-            raise
 
     def abandon(self) -> None:
         """Make the calls that wait for this rank fail, on every rank of its host."""
@@ -135,24 +130,24 @@ class Communicator:
     def fallback(self, device: str) -> DistRoute:
         ranks, find = self.members.ranks, functools.partial(self.process_group, device)
         if device != "neuron":
-            return DistRoute(find, *self._place())
+            return DistRoute(find, *self._position())
         if dist.get_world_size() % len(ranks):
-            return HostRoute(self.gloo, *self._place())
-        return BackendRoute(find, *self._place(), neuron.is_mesh(ranks))
+            return HostRoute(self.gloo, *self._position())
+        return BackendRoute(find, *self._position(), neuron.is_mesh(ranks))
 
-    def _place(self) -> tuple[int, int, Waiter]:
-        ranks, place = self.members.ranks, self.members.rank
-        peers = ranks[:place] + ranks[place + 1 :]
-        return place, len(ranks), Waiter(ranks[place], ranks, peers, self.timeout)
+    def _position(self) -> tuple[int, int, Waiter]:
+        members = self.members
+        waiter = Waiter(members.own, members.ranks, members.peers, self.timeout)
+        return members.rank, members.size, waiter
 
     def process_group(self, device: str) -> ProcessGroup:
-        """Where the `dist` route goes. That is never the "shm" backend, which would come back."""
+        """Where the `dist` route goes. Never to our backend, whose calls have their own order."""
         if device == "cpu" and self._gloo:
             return self._gloo
         if device in self._groups and (known := self._groups[device]()) in live_groups:
             return known
         group = process_group_of(self.members, device)
-        if device == "cpu" and (group is None or "shm" in dist.get_backend(group)):
+        if device == "cpu" and (group is None or backend_of(group, "cpu").name() == BACKEND):
             return self.gloo()
         if group is None:
             ranks = list(self.members.ranks)
@@ -191,36 +186,40 @@ class Communicator:
         cpu, members = self.agreement(), self.members
         checks = [cpu.shm.comparison(call, *rest)] if cpu.shm else []
         if len(cpu.hosts) != 1 and (cpu.check or (cpu.apart and call.shaped)):
-            over = DistRoute(self.gloo, *self._place()) if cpu.check else self.fallback("cpu")
+            over = DistRoute(self.gloo, *self._position()) if cpu.check else self.fallback("cpu")
             checks.append(comparison(over, [[rank] for rank in members.ranks], call, *rest))
         return checks
 
-    def _ordered(self, run: Run, checks: list[Run], lockstep: bool, *arguments: Any) -> Any:
-        def turn() -> Any:
-            self.failure.repeat()
-            half_way = True
-            try:
+    def _locked(self, run: Run, checks: list[Run], lockstep: bool, *arguments: Any) -> Any:
+        """An error that leaves the peers half way through the call fails the whole group."""
+        half_way = False
+        try:
+            with self.lock:
+                self.failure.repeat()
+                half_way = True
                 for check in checks:
                     check()
                 half_way = lockstep
                 return run(*arguments)
-            except Exception as error:
-                if half_way:
-                    self.failure.keep(error)
-                    self.abandon()
-                raise
-
-        return self.in_turn(turn)
+        except Exception as error:
+            if half_way:
+                self.failure.keep(error)
+                self.abandon()
+            raise
+        except BaseException:  # After Ctrl-C, this rank's next call must not pass for this one.
+            self.abandon()
+            raise
 
     def _agree(self, device: str) -> Agreement:
-        self.failure.repeat()
-        if device not in self._agreements:
-            facts = self.members, self.settings, self.timeout, self._store, self.failure
-            try:
-                self._agreements[device] = agree(device, Meeting(*facts, self._connect))
-            except ImportError:  # All members have met, and all raise it.
-                raise
-            except BaseException as error:
-                self.failure.keep(error)
-                raise
-        return self._agreements[device]
+        with self.lock:
+            self.failure.repeat()
+            if device not in self._agreements:
+                facts = self.members, self.settings, self.timeout, self._store, self.failure
+                try:
+                    self._agreements[device] = agree(device, Meeting(*facts, self._connect))
+                except ImportError:  # All members have met, and all raise it.
+                    raise
+                except BaseException as error:
+                    self.failure.keep(error)
+                    raise
+            return self._agreements[device]

@@ -4,10 +4,11 @@ In a graph it is one opaque operator with an ordered effect, so no pass can drop
 Neuron's compiler cannot run such an operator, so for it the route itself is traced.
 """
 
+import functools
 import operator
 import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -46,7 +47,7 @@ def is_traced(x: Tensor) -> bool:
 def run(x: Tensor, members: Members, call: Call) -> Tensor:
     if is_traced(x):
         if x.device.type != "neuron" or _is_exporting():
-            return collective(x, *members[:3], *call[:4])
+            return _in_graph(x, members, call)
         if not compiles(call, x.dtype, len(members.ranks)):
             return _outside_the_graph(x, members, call)
         if is_compiling() or isinstance(x, FakeTensor):
@@ -61,10 +62,24 @@ def run_now(x: Tensor, members: Members, call: Call) -> Tensor:
 def ordered_op(function: Callable[..., Any]) -> Any:
     """Register `function` as an operator that graphs must run, and run in program order."""
     op = torch.library.custom_op(f"{NAMESPACE}::{function.__name__}", function, mutates_args=())
-    if hasattr(op, "register_effect"):  # On an older torch, `doctor` must still start.
+    try:
         op.register_effect(torch.library.EffectType.ORDERED)
-    keep_in_its_pass(op)
+        keep_in_its_pass(op)
+    except AttributeError as error:  # Eager calls do not use the operator, and still work.
+        op.register_kernel(None, functools.partial(_refuse_to_compile, str(error)))
     return op
+
+
+def _refuse_to_compile(reason: str, *_: object) -> NoReturn:
+    raise RuntimeError(
+        f"all_reduce_hbm cannot compile its collectives on torch {torch.__version__} ({reason}); "
+        "call them outside torch.compile, or upgrade the package"
+    )
+
+
+def _in_graph(x: Tensor, members: Members, call: Call) -> Tensor:
+    group = members.ranks, members.rank, members.name
+    return collective(x, *group, call.collective, call.op, call.dim, call.root)
 
 
 @ordered_op
@@ -95,7 +110,7 @@ def _is_exporting() -> bool:
 
 def _outside_the_graph(x: Tensor, members: Members, call: Call) -> Tensor:
     if not is_dynamo_compiling():
-        return collective(x, *members[:3], *call[:4])
+        return _in_graph(x, members, call)
     break_graph(
         f"Neuron cannot compile an exact {call.collective} of {x.dtype}; convert the tensor to "
         "int32 or float32, or drop fullgraph=True"

@@ -28,7 +28,7 @@ class Members(NamedTuple):
     """A group as plain values, which a compiled graph can hold."""
 
     ranks: tuple[int, ...]  # Global ranks, in the group's order.
-    rank: int  # The caller's place among them.
+    rank: int  # The caller's index in `ranks`.
     name: str  # The process group's name; empty for a plain list.
     partition: Partition = ()  # This group and its siblings, where they are known.
 
@@ -36,6 +36,16 @@ class Members(NamedTuple):
     def size(self) -> int:
         """Dynamo 2.10 cannot combine this property with a tensor; there, use `len(ranks)`."""
         return len(self.ranks)
+
+    @property
+    def own(self) -> int:
+        """The caller's global rank."""
+        return self.ranks[self.rank]
+
+    @property
+    def peers(self) -> tuple[int, ...]:
+        """The other members' global ranks."""
+        return self.ranks[: self.rank] + self.ranks[self.rank + 1 :]
 
 
 def members_of(ranks: Ranks) -> Members:

@@ -6,8 +6,7 @@ Process groups are only held weakly: a destroyed one must be free to close its s
 import os
 import threading
 import weakref
-from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -17,7 +16,6 @@ from .communicator import Communicator
 from .group import Members, process_group_of, world
 
 bindings: dict[Any, Any] = {}  # For binding.py. Each value's items have its group's `owner`.
-built_in: MutableMapping[Any, Communicator] = weakref.WeakKeyDictionary()  # The backend's.
 
 _communicators: dict[tuple[str, tuple[int, ...]], Communicator] = {}
 _lock = threading.RLock()
@@ -37,7 +35,7 @@ def communicator_of(members: Members) -> Communicator:
 
 
 def release(communicator: Communicator) -> None:
-    """Other groups keep all that they have bound."""
+    """Forget what this communicator has bound, and close it. Other groups keep theirs."""
     for key, found in list(_communicators.items()):
         if found is communicator:
             _communicators.pop(key, None)
@@ -54,26 +52,24 @@ def _release_destroyed() -> None:
             release(communicator)
 
 
-def refuse_forked_child(group: object) -> None:
-    if any(group is inherited for inherited in _inherited):
-        raise RuntimeError(
-            f"process {os.getpid()} is a forked child of a rank, such as a DataLoader worker, and "
-            "cannot use its parent's groups; call collectives in the rank's own process"
-        )
+def refuse_forked_child() -> NoReturn:
+    raise RuntimeError(
+        f"process {os.getpid()} is a forked child of a rank, such as a DataLoader worker, and "
+        "cannot use its parent's groups; call collectives in the rank's own process"
+    )
 
 
 def _new_communicator(members: Members) -> Communicator:
-    refuse_forked_child(world())
+    if any(world() is inherited for inherited in _inherited):
+        refuse_forked_child()
     group = process_group_of(members)
     owner = group if members.name else world()
-    if owner is None or members.ranks[members.rank] != dist.get_rank():
+    if owner is None or members.own != dist.get_rank():
         raise RuntimeError(
             f"the group of ranks {list(members.ranks)} has been destroyed since this call was "
             "recorded or compiled; after re-creating groups, call torch.compiler.reset()"
         )
     weakref.finalize(owner, _release_destroyed).atexit = False
-    if members.name and owner in built_in:
-        return built_in[owner]
     store: Any = store_of(owner)
     user = group or owner
     timeouts = [timeout_of(backend_of(user, device)) for device in devices_of(user)]
@@ -82,7 +78,9 @@ def _new_communicator(members: Members) -> Communicator:
 
 
 def _disown() -> None:
-    """They are kept alive, because gloo's destructor would wait for threads the child lacks."""
+    """In a forked child, stop using the parent's groups. They are kept alive, because gloo's
+    destructor would wait for threads that the child does not have.
+    """
     global _lock
     _lock = threading.RLock()
     _inherited.extend([*live_groups, *_communicators.values()])

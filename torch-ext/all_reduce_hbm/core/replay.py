@@ -43,6 +43,8 @@ _replays = _new_replays()
 replay: Callable[..., Any] = _replays.run if _replays else lambda *_: None
 # key(request, x) is None unless the core can read `x`, and nothing in torch is watching.
 key: Callable[..., bytes | None] = _replays.key if _replays else lambda *_: None
+# knows(request, x, out) says whether `replay` would run the call now.
+knows: Callable[..., bool | None] = _replays.knows if _replays else lambda *_: None
 count: Callable[[], int] = _replays.count if _replays else int
 
 
@@ -72,7 +74,7 @@ def remember(
         return
     if communicator.choose(call, x.shape, x.dtype, "cpu").route is not shm:
         return
-    shape, turns = result_shape(call, x.shape, shm.size), communicator.turns
+    shape = result_shape(call, x.shape, shm.size)
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     _replays.remember(
         key=text,
@@ -80,11 +82,9 @@ def remember(
         plan=plans.plan(call, x.shape, x.dtype, shm.size),
         layout=(shape, strides, x.dtype),
         owner=communicator.owner,
-        acquire=turns.lock.acquire,
-        release=turns.lock.release,
-        pending=turns.pending,
-        running=turns.running,
-        overtaken=turns.overtaken,
+        registered=isinstance(communicator.owner(), torch.distributed.ProcessGroup),
+        acquire=communicator.lock.acquire,
+        release=communicator.lock.release,
         fail=shm.fail,
         bumps=bumps,
     )

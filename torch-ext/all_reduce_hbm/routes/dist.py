@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from .._torch.groups import ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER, serve_with_gloo
+from .._torch.groups import ALL_GATHER, ALL_TO_ALL, REDUCE_SCATTER, around_gloo
 from .base import (
     BARRIER,
     FLOATS,
@@ -44,10 +44,7 @@ _MOVABLE = (*FLOATS, torch.int32, torch.int64)
 
 def private_gloo(store: dist.Store, rank: int, size: int, timeout: float) -> ProcessGroup:
     """A gloo group that only its members make, unknown to torch's registry."""
-    group = ProcessGroup(store, rank, size)
-    gloo = dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout))
-    serve_with_gloo(group, gloo)
-    return group
+    return around_gloo(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)), store)
 
 
 @dataclass

@@ -8,10 +8,14 @@ import functools
 import os
 import threading
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
+
+from torch.distributed import ProcessGroup
 
 from .. import errors
 from .._torch.groups import backend_of, devices_of, timeout_of
+
+_Watched = TypeVar("_Watched", bound="Watched")
 
 
 class Waiter(NamedTuple):
@@ -24,15 +28,10 @@ class Waiter(NamedTuple):
     call: str = "a transfer"
 
 
-class Wait:
-    """Encloses one wait."""
+class Watched:
+    """Encloses something that may last long. Meanwhile a thread calls `look` about every second."""
 
-    group: Any = None  # The process group, once that is connected.
-
-    def __init__(self, waiter: Waiter) -> None:
-        self.waiter = waiter
-
-    def __enter__(self) -> "Wait":
+    def __enter__(self: _Watched) -> _Watched:
         _start_watching(os.getpid())
         _starts[self] = time.monotonic()
         return self
@@ -40,16 +39,34 @@ class Wait:
     def __exit__(self, *_: object) -> None:
         _starts.pop(self, None)
 
-    def say(self) -> None:
-        rank, ranks, peers, timeout, call = self.waiter
-        with contextlib.suppress(AttributeError, IndexError, RuntimeError):
-            timeout = timeout_of(backend_of(self.group, devices_of(self.group)[0])) or timeout
-        where = f"rank {rank}, in {call} of group {list(ranks)}"
-        unsure = ", where torch.distributed does not tell who is late" if len(peers) > 1 else ""
-        errors.say_long_wait(where + unsure, peers, timeout)
+    def look(self, seconds: float) -> bool:
+        """It has lasted this long. Return whether to go on looking."""
+        raise NotImplementedError
 
 
-_starts: dict[Wait, float] = {}
+class Wait(Watched):
+    """Encloses one wait for the peers."""
+
+    group: ProcessGroup | None = None  # Set it once the process group is connected.
+
+    def __init__(self, waiter: Waiter) -> None:
+        self.waiter = waiter
+
+    def look(self, seconds: float) -> bool:
+        if seconds < errors.LONG_WAIT_SECONDS:
+            return True
+        waiter, timeout = self.waiter, self.waiter.timeout
+        if group := self.group:
+            with contextlib.suppress(AttributeError, IndexError, RuntimeError):
+                timeout = timeout_of(backend_of(group, devices_of(group)[0])) or timeout
+        where = f"rank {waiter.rank}, in {waiter.call} of group {list(waiter.ranks)}"
+        if len(waiter.peers) > 1:
+            where += ", where torch.distributed does not tell who is late"
+        errors.say_long_wait(where, waiter.peers, timeout)
+        return False
+
+
+_starts: dict[Watched, float] = {}
 
 
 @functools.cache
@@ -61,14 +78,14 @@ def _start_watching(process: int) -> None:
 def _watch() -> None:
     while True:
         time.sleep(min(1, errors.LONG_WAIT_SECONDS / 4))
-        _say_long_waits()
+        _look_at_all()
 
 
-def _say_long_waits() -> None:
+def _look_at_all() -> None:
     """A function of its own, so that the sleeping thread holds no process group."""
-    for wait, start in _starts.copy().items():
-        if time.monotonic() - start >= errors.LONG_WAIT_SECONDS and _starts.pop(wait, 0):
-            wait.say()
+    for watched, start in _starts.copy().items():
+        if watched in _starts and not watched.look(time.monotonic() - start):
+            _starts.pop(watched, None)
 
 
 if hasattr(os, "register_at_fork"):
