@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import all_reduce_hbm as ar
 from all_reduce_hbm.cli import mpi, ranks
-from harness import join, medians, say
+from harness import join, medians, say, world_on
 
 ROUNDS = 31
 
@@ -40,7 +40,7 @@ def messages() -> None:
     world = MPI.COMM_WORLD
     store = dist.FileStore(world.bcast(f"{tempfile.gettempdir()}/{uuid.uuid4()}"), 2)
     dist.init_process_group("shm", store=store, rank=world.rank, world_size=2)
-    referee = dist.new_group(backend="gloo")
+    referee = world_on("gloo")
     gloo: Any = referee._get_backend(torch.device("cpu"))
     peer = 1 - dist.get_rank()
 
@@ -77,7 +77,7 @@ def overhead() -> None:
         "all_to_all": (lambda: ar.all_to_all(x), lambda g: dist.all_to_all_single(y, x, group=g)),
     }
     idle = {}
-    if "RANK" in os.environ:  # First, while the operators are still torch's own.
+    if "RANK" in os.environ:
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
         for name, (_, through) in cases.items():
             turns = timeit.repeat(partial(through, dist.group.WORLD), number=1000, repeat=ROUNDS)
@@ -91,7 +91,7 @@ def overhead() -> None:
 
 
 def waits() -> None:
-    """A 4 KiB all_reduce in each way that it can be waited for, and on a group that is not ours."""
+    """A 4 KiB all_reduce in each way that it can be waited for."""
     x, ops, options = torch.zeros(1024), torch.ops._c10d_functional, dist.AllreduceOptions()
     reduce, wait = ops.all_reduce_.default, ops.wait_tensor.default
 
@@ -115,7 +115,6 @@ def waits() -> None:
         rows["PyTorch alone"] = alone(dist.group.WORLD)
         dist.destroy_process_group()
     referee = join()
-    rows["the same, beside our groups"] = alone(dist.new_group(backend="fake"))
     rows["backend"] = medians(forms(dist.group.WORLD), ROUNDS, referee)
     for row, times in rows.items():
         say(f"{row}: " + ", ".join(f"{n} {t * 1e6:.1f} us" for n, t in times.items()))
@@ -135,7 +134,7 @@ def parallel() -> None:
         x = torch.randn(16, width)
         return lambda: (model.zero_grad(), model(x).sum().backward())
 
-    groups = {"gloo": dist.new_group(backend="gloo"), "ours": dist.group.WORLD}
+    groups = {"gloo": world_on("gloo"), "ours": dist.group.WORLD}
     for kind in ("DDP", "FSDP2"):
         for width in (64, 512):
             runs = {name: step(kind, width, group) for name, group in groups.items()}

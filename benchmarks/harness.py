@@ -22,7 +22,14 @@ def join(count: int = 2) -> dist.ProcessGroup:
     atexit.register(time.sleep, 0.2)  # gloo aborts if its threads free a tensor as Python ends.
     ranks.pin()
     ranks.join()
-    return dist.new_group(backend="gloo")
+    return world_on("gloo")
+
+
+def world_on(backend: str) -> dist.ProcessGroup:
+    """A new group of all ranks."""
+    group = dist.new_group(backend=backend)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
 
 
 def medians(

@@ -3,6 +3,7 @@
 import functools
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,7 +11,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 import all_reduce_hbm as ar
-from harness import medians, say
+from harness import medians, say, world_on
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "scripts"))
 import hosts
@@ -20,11 +21,11 @@ def measure(rank: int, names: list[str], folder: str) -> None:
     torch.set_num_threads(1)
     hosts.enter(names[rank // 2])
     ar.init_process_group(store=dist.FileStore(f"{folder}/store", 4), rank=rank, world_size=4)
-    gloo = dist.new_group(backend="gloo")
+    gloo = world_on("gloo")
     for dtype in (torch.bfloat16, torch.float32):
         x = torch.zeros((4 << 20) // dtype.itemsize, dtype=dtype)
         assert ar.explain(x).route == "staged"
-        runs = {
+        runs: dict[str, Callable[[], object]] = {
             "staged": functools.partial(ar.all_reduce, x, out=x),
             "flat": functools.partial(dist.all_reduce, x, group=gloo),
         }

@@ -27,7 +27,7 @@ CPU, CUDA_12, CUDA_13 = (
 VARIANTS = ["torch-neuron", CPU, CUDA_12, CUDA_13, "torch-universal"]
 # Imported inside a function, and only for a user who is running on them.
 ON_DEMAND = "nki", "nkilib", "nkilib_src", "torch_neuronx", "rixa"
-ON_DEMAND += "transformers", "peft", "accelerate"
+ON_DEMAND += "transformers", "peft", "accelerate", "trl", "packaging"
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,8 @@ def load(**options):
 
 
 def as_a_build(**versions):
-    vars(torch.version).update(versions)
+    """Whatever build of torch is installed. With no versions, it is one for CPUs."""
+    vars(torch.version).update({"cuda": None, **versions})
 
 
 def reduces(variant, route, options=None):
@@ -67,7 +68,7 @@ def reduces(variant, route, options=None):
 
 
 def test_a_cpu_build_gets_the_engine(offline):
-    with Ranks(2, None, offline) as ranks:
+    with Ranks(2, None, offline, as_a_build) as ranks:
         assert ranks.run(reduces, CPU, "shm") == [[], []]
 
 
@@ -215,7 +216,7 @@ def test_the_core_loads_as_kernel_builder_names_and_compiles_it(tmp_path):
     metadata = json.loads((ROOT / "metadata.json").read_text())
     metadata.update({"id": name, "python-depends": [], "backend": {"type": "cpu"}})
     (folder / "metadata.json").write_text(json.dumps(metadata))
-    with Ranks(2, None, {"LOCAL_KERNELS": f"{REPO}={tmp_path}"}) as ranks:
+    with Ranks(2, None, {"LOCAL_KERNELS": f"{REPO}={tmp_path}"}, as_a_build) as ranks:
         assert ranks.run(reduces, CPU, "shm") == [[], []]
 
 

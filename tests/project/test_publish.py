@@ -5,7 +5,7 @@ import pytest
 
 import build_hub
 from mock_hub import mock_hub
-from project.test_hub import CPU, REPO, VARIANTS, reduces
+from project.test_hub import CPU, REPO, VARIANTS, as_a_build, reduces
 from ranks import ROOT, Ranks
 from support import command
 
@@ -41,7 +41,7 @@ def test_what_is_published_loads_with_get_kernel(server, hub):
     files.update({stale: b"", foreign: b""})
     publish(server, hub, REPO)
     assert (stale in files, foreign in files) == (False, True)
-    with Ranks(2, None, server.env) as ranks:
+    with Ranks(2, None, server.env, as_a_build) as ranks:
         assert ranks.run(reduces, CPU, "shm") == [[], []]
 
 

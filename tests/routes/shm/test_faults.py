@@ -185,7 +185,7 @@ def test_ranks_that_disagree_all_see_each_call_and_recover_with_a_new_group():
 
 
 def disagree_with_a_message_open():
-    calls = [lambda: ar.all_reduce(x), lambda: ar.all_gather(x)]
+    calls = [lambda: dist.all_reduce(x.clone()), lambda: dist.broadcast(x.clone(), 0)]
     for call in calls:  # So that the next are replayed.
         call()
     work = dist.irecv(torch.ones(1), 1 - my_rank())

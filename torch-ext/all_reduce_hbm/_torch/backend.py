@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from torch._C._distributed_c10d import _DistributedBackendOptions
 from .groups import around_gloo
 
 NewGroup = _DistributedBackendOptions
+Gloo = Any  # A ProcessGroupGloo. torch's type stubs lack most of its methods.
 
 # Whether the calling thread holds this lock.
 holds: Callable[[threading.RLock], bool] = type(threading.RLock())._is_owned  # type: ignore
@@ -59,7 +61,7 @@ def source_rank_of(work: dist.Work) -> int:
 
 @functools.cache
 def ensure_source_rank() -> None:
-    """Before torch 2.16, patch `Work._source_rank`: `dist.recv` from any rank cannot work without it.
+    """Before torch 2.16, patch `Work._source_rank`: `dist.recv` from any rank needs it.
 
     This runs at a program's first such receive. It reads the rank from the handle's future.
     """

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ from . import operators
 from .operators import TOKEN, Action, Request, Tensors
 from .queue import Step
 from .served import RECEIVING, Served, catch_up
-from .work import Arrange, Finished, GlooMessage, Queued
+from .work import Arrange, Finished, GlooMessage, Message, Queued
 
 Handle = dist.Work | None
 
@@ -51,7 +51,7 @@ class ShmBackend(private.Backend):
     supports_coalescing = supports_shrinking = supports_reconfigure = supports_window = False
     supports_time_estimate = _supports_time_estimate = False
 
-    def __init__(self, gloo: dist.ProcessGroupGloo, store: dist.Store, label: str) -> None:
+    def __init__(self, gloo: private.Gloo, store: dist.Store, label: str) -> None:
         """`label` starts the names of the profiler's events: it is "shm", or "gloo" if replaced."""
         super().__init__(gloo.rank(), gloo.size())
         self._gloo, self._label, self._calls = gloo, label, 0
@@ -177,7 +177,7 @@ class ShmBackend(private.Backend):
         return BACKEND
 
     @property
-    def options(self) -> object:
+    def options(self) -> private.Backend.Options:
         return self._gloo.options
 
     def split(self, store: dist.Store, ranks: list[int], opts: object) -> "ShmBackend":
@@ -205,10 +205,12 @@ class ShmBackend(private.Backend):
     def _request(self, collective: str, opts: Options | None = None, root: int = 0) -> Request:
         """Count a call, and return its request. Only reductions pass `opts`."""
         self._calls += 1
-        op = "sum" if opts is None or (given := opts.reduceOp) == _SUM else _OPS[given.op]
+        op = "sum" if opts is None or (given := opts.reduceOp) == _SUM else _OPS[given.op]  # type: ignore[attr-defined]
         return self._number, collective, op, root
 
-    def _repeat(self, request: Request, opts: Options, x: Tensor, out: Tensor) -> Handle | bool:
+    def _repeat(
+        self, request: Request, opts: Options, x: Tensor, out: Tensor
+    ) -> Handle | Literal[False]:
         """Make a call like an earlier one through the replay, or return False."""
         served, later = self._served, opts.asyncOp
         if opts.timeout != _NO_TIMEOUT:
@@ -218,7 +220,7 @@ class ShmBackend(private.Backend):
                 return False
             action = partial(operators.again, served, request, x, out)
             work = served.run(action, [] if x is TOKEN else [out], later)
-            return work if later or not work else work.wait() and None
+            return work if later else _waited(work)
         if replay(request, x, out) is None:
             return False
         if RECEIVING:
@@ -248,8 +250,8 @@ class ShmBackend(private.Backend):
             return getattr(self._gloo, method)(*given, *extras, opts)
 
         if served.closed or not all(x.is_cpu for x in (*inputs, *outputs)):
-            if earlier := not served.closed and served.run(int, [], later=False):
-                earlier.wait()
+            if not served.closed:  # gloo must see all calls in one order, a device's too.
+                _waited(served.run(int, [], later=False))
             return on_gloo(*tensors)
         ours = all(_is_for_the_engine(x, call) for x in (*inputs, *outputs))
         action = prepare(served, request, *tensors, *extras) if ours else None
@@ -262,7 +264,7 @@ class ShmBackend(private.Backend):
         )
         if behind and isinstance(work, Queued):
             work.limit = seconds
-        return work if opts.asyncOp or not work else work.wait() and None
+        return work if opts.asyncOp else _waited(work)
 
     def _message(self, title: str, xs: Tensors, peer: int | None, tag: int) -> dist.Work:
         """A `peer` of None is any rank."""
@@ -285,7 +287,7 @@ class ShmBackend(private.Backend):
             raise ValueError(f"{title}: resolve this conjugate or negative view first")
         end_profile = self._profile(title, xs)
         posted = served.post(title, plain(x), source, tag)
-        if posted is not served.sent:
+        if isinstance(posted, Message):
             posted.outputs, posted.end_profile = xs, end_profile
         elif end_profile:
             end_profile()
@@ -309,6 +311,13 @@ def _job(served: Served, action: Step, seconds: float | None, end_profile: Step 
             served.limit(None)
         if end_profile:
             end_profile()
+
+
+def _waited(work: Handle) -> Handle:
+    """Finish a synchronous call, which has a handle only if it is behind other calls."""
+    if work:
+        work.wait()
+    return None
 
 
 def _is_for_the_engine(x: Tensor, call: Call) -> bool:

@@ -44,12 +44,14 @@ def check_overrides(subclass: type) -> None:
 
 def with_messages(group: ProcessGroup) -> ProcessGroup:
     """A new group like `group`, whose sends and receives are on the engine. Only members call."""
-    return dist.new_group(
+    made = dist.new_group(
         dist.get_process_group_ranks(group),
         timedelta(seconds=timeout_of(backend_of(group, "cpu"))),
         backend="shm",
         use_local_synchronization=True,
     )
+    assert isinstance(made, ProcessGroup)
+    return made
 
 
 def meet(name: str, group: ProcessGroup, logger: logging.Logger) -> None:
