@@ -8,6 +8,7 @@ from ranks import ROOT, STAND_IN, Ranks, stand_in, tiny_slots, two_ranks_a_host,
 from support import command, require
 
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # Saves inductor half a minute of probing the CPU.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 KINDS = {
     "shm": {},

@@ -19,6 +19,7 @@ from .collectives import (
 from .errors import CollectiveError, CollectiveTimeoutError, MismatchError, PeerLostError
 from .fused.matmul import all_gather_matmul, matmul_reduce_scatter
 from .fused.rmsnorm import all_reduce_rmsnorm
+from .integrations.trl.configs import watch as _watch_trl_configs
 
 if _TYPING:
     from . import layers
@@ -26,6 +27,7 @@ if _TYPING:
     from .launch import init_process_group
     from .models import ColumnParallelLinear, RowParallelLinear, parallelize
     from .pretrained import from_pretrained
+    from .tp.loss import linear_cross_entropy
     from .tp.state import clip_grad_norm_, full_state_dict
 
 __all__ = [
@@ -51,6 +53,7 @@ __all__ = [
     "gather_from_group",
     "init_process_group",
     "layers",
+    "linear_cross_entropy",
     "matmul_reduce_scatter",
     "parallelize",
     "reduce_scatter",
@@ -64,6 +67,7 @@ _ON_FIRST_USE = {
     "RowParallelLinear": ".models",
     "parallelize": ".models",
     "from_pretrained": ".pretrained",
+    "linear_cross_entropy": ".tp.loss",
     "clip_grad_norm_": ".tp.state",
     "full_state_dict": ".tp.state",
 }
@@ -82,3 +86,4 @@ def __dir__() -> list[str]:
 
 
 _register_backend()
+_watch_trl_configs()
