@@ -153,7 +153,8 @@ def _collective(pair: str, request: Request, x: Tensor, out: Tensor | None) -> T
     elif out is None or not writable(out):
         y = run_bound(bound, request, x)
     else:
-        run(plain(x), out.data)
+        target = out.data
+        run(target if x is out and not x.is_cpu else plain(x), target)
         increment_version(out)
         if x.is_cpu:
             replay.remember(request, communicator_of(members), call, x, out, bumps=True)

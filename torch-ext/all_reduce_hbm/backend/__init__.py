@@ -32,22 +32,28 @@ def replace_gloo() -> None:
         _register("gloo", dist.Backend.backend_capability["gloo"])
 
 
-@functools.cache
 def fits() -> bool:
     """Whether this torch can run our backend. If it cannot, a warning says so, once."""
+    if reason := misfit():
+        warn_once(
+            f"gloo serves torch.distributed's calls, because {reason}. The package's own "
+            "collectives keep their speed."
+        )
+    return not reason
+
+
+@functools.cache
+def misfit() -> str | None:
+    """Why this torch cannot run our backend, or None if it can."""
     try:
         from .._torch.backend import check_subclass
         from .methods import ShmBackend
 
         check_subclass(ShmBackend)
     except Exception as error:
-        cure = "needs torch 2.14" if torch.__version__ < "2.14" else f"does not fit ({error!r})"
-        warn_once(
-            f"gloo serves torch.distributed's calls, because this is torch {torch.__version__} and "
-            f"our backend {cure}. The package's own collectives keep their speed."
-        )
-        return False
-    return True
+        why = "needs torch 2.14" if torch.__version__ < "2.14" else f"does not fit it ({error!r})"
+        return f"this is torch {torch.__version__}, and our backend {why}"
+    return None
 
 
 def _register(name: str, devices: list[str]) -> None:

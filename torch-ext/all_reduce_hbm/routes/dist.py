@@ -97,7 +97,7 @@ class DistRoute(OverlappingRoute):
         return send(_movable(x)).view(x.dtype)
 
     def sum_into(self, x: Tensor, out: Tensor | None, op: str = "sum") -> Tensor:
-        y = x.clone() if out is None else out.copy_(x)
+        y = x.clone() if out is None else x if out is x else out.copy_(x)
         self._call("allreduce", dist.AllreduceOptions, [y.view(-1)], reduceOp=_OPS[op])
         return y
 
