@@ -11,10 +11,14 @@ RANKS ?= 4
 MODEL ?= mistralai/Mistral-7B-v0.3
 CONDA ?= micromamba
 OLDEST := .venv-oldest
+NEWEST := .venv-newest
 SERVING := .venv-serving
+ENDS := tests/routes/neuron tests/routes/test_routes.py tests/routes/test_collectives.py \
+	tests/routes/test_dtypes.py tests/core/test_compile.py tests/tp tests/project/test_docs.py \
+	tests/project/test_torch_versions.py tests/integrations/test_transformers_styles.py
 
-.PHONY: demo test test-all test-torch test-oldest check-neuron test-neuron bench-neuron \
-	test-simulator test-serving test-vllm lint soak bench hub publish
+.PHONY: demo test test-all test-torch test-oldest test-newest check-neuron test-neuron \
+	bench-neuron test-simulator test-serving test-vllm lint soak bench hub publish
 
 demo: hub
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 4 examples/mistral_tp4.py
@@ -33,11 +37,16 @@ test-all: $(BUILT)
 test-torch: $(BUILT)
 	$(BIN)/python tests/torch_suite.py $(ARGS)
 
-# The Neuron route, the CPU collectives and sharded weights, on the oldest torch and on conda-forge's Python.
-test-oldest: $(BUILT) $(OLDEST)/.installed
-	PYTHONPATH=$(abspath torch-ext) $(OLDEST)/bin/python -m pytest \
-		tests/routes/neuron/test_route.py tests/routes/test_routes.py tests/routes/test_collectives.py tests/core/test_compile.py \
-		tests/routes/test_dtypes.py tests/tp/test_linear.py tests/tp/test_weights.py
+# The routes, the stand-in, sharded models and the README, on the oldest torch and transformers.
+test-oldest: $(OLDEST)/.built
+	$(OLDEST)/bin/pytest -m "not slow" $(ENDS)
+	$(OLDEST)/bin/pytest -m slow tests/project/test_docs.py
+
+# The same and the backend, on the newest torch and Python, and PyTorch's own tests there.
+test-newest: $(NEWEST)/.built
+	$(NEWEST)/bin/pytest -m "not slow" tests/backend $(ENDS)
+	$(NEWEST)/bin/pytest -m slow tests/project/test_docs.py
+	$(NEWEST)/bin/python tests/torch_suite.py $(ARGS)
 
 # The plugins, in vLLM's and SGLang's own code.
 test-serving: $(SERVING)/.built
@@ -97,9 +106,16 @@ $(INSTALLED): requirements-dev.txt
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-$(OLDEST)/.installed:
+$(OLDEST)/.installed: requirements-oldest.txt
 	$(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) --override-channels -c conda-forge \
-		python=3.11 "pytorch=2.10.0=cpu*" numpy pytest
+		python=3.11 pip "pytorch=2.10.0=cpu*"
+	$(OLDEST)/bin/pip install --quiet -r $<
+	touch $@
+
+$(NEWEST)/.installed: requirements-newest.txt
+	$(CONDA) create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels -c conda-forge \
+		python=3.14 pip
+	$(NEWEST)/bin/pip install --quiet -r $<
 	touch $@
 
 # vLLM is built without its kernels and its Rust, and told its version, which would end in "+empty".
@@ -111,11 +127,8 @@ $(SERVING)/.installed: requirements-serving.txt
 		--no-binary vllm vllm==0.36.0 sglang==1.0.1
 	touch $@
 
-$(SERVING)/.built: $(SERVING)/.installed build.toml pyproject.toml setup.py $(wildcard all_reduce_hbm_cpu/*/*)
-	$(SERVING)/bin/pip install --quiet --no-build-isolation --no-deps -e .
-	touch $@
-
-$(BUILT): $(INSTALLED) build.toml pyproject.toml setup.py $(wildcard all_reduce_hbm_cpu/*/*)
+# One binary serves every environment.
+%/.built: %/.installed build.toml pyproject.toml setup.py $(wildcard all_reduce_hbm_cpu/*/*)
 	rm -f torch-ext/all_reduce_hbm/_core.abi3.so
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps -e .
+	$*/bin/pip install --quiet --no-build-isolation --no-deps -e .
 	touch $@
