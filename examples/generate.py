@@ -1,22 +1,20 @@
-"""Streams text from a language model that is sharded over the ranks.
+"""Streams text from a language model that is sharded over several processes.
 
     python examples/generate.py --prompt "Why is the sky blue?"
 
-It starts its own ranks, unless a launcher has. On Trainium:
+The model starts its own ranks, unless a launcher has. On Trainium:
 
     torchrun --nproc-per-node 4 examples/generate.py --model mistralai/Mistral-7B-v0.3
 
-There it retiles the decode steps and uses a static cache, since every new shape compiles.
+There it uses a static cache, since every new shape compiles.
 """
 
 import argparse
 import os
-import subprocess
-import sys
 import time
 
-import torch
 import torch.distributed as dist
+from transformers import AutoTokenizer, TextStreamer, logging, pipeline
 
 import hub
 
@@ -28,63 +26,56 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--sample", action="store_true", help="sample instead of taking the best")
     parser.add_argument("--dtype", choices=("auto", "bfloat16", "float32"), default="auto")
-    parser.add_argument("--compile", action="store_true", help="compile the step, on Trainium")
-    parser.add_argument("--ranks", type=int, help="ranks to start (as many as suit the machine)")
+    parser.add_argument("--compile", action="store_true", help="on Trainium, under a launcher")
+    parser.add_argument("--processes", type=int, help="ranks to start (2; on Trainium, 4)")
     parser.add_argument("--repo", help=hub.REPO_HELP)
     return parser.parse_args()
 
 
-def start_ranks(count: int | None) -> int:
-    """One rank for each GPU, four on Trainium, and on CPUs up to four that share out the cores."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    device = hub.device_type()
-    count = count or {"neuron": 4, "cpu": min(4, cores)}.get(device) or torch.cuda.device_count()
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // count)))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    return subprocess.call(
-        [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={count}", *sys.argv]
-    )
-
-
 def main() -> None:
-    options = parse()
-    if not {"RANK", "PMIX_RANK"} & os.environ.keys():
-        sys.exit(start_ranks(options.ranks))
-    from transformers import AutoTokenizer, TextStreamer, logging
-
-    ar, device = hub.load(options.repo)
-    first, on_trainium = dist.get_rank() == 0, device.type == "neuron"
+    options, on_trainium = parse(), hub.device_type() == "neuron"
+    launched = bool({"RANK", "PMIX_RANK"} & os.environ.keys())
     logging.disable_progress_bar()
-
-    model = ar.from_pretrained(options.model, retile=on_trainium, dtype=options.dtype).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": options.prompt}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
+    if launched:
+        ar, device = hub.load(options.repo)
+        size, speaks = dist.get_world_size(), dist.get_rank() == 0
+        model = ar.from_pretrained(options.model, dtype=options.dtype).to(device)
     else:
-        inputs = tokenizer(options.prompt, return_tensors="pt")
+        ar = hub.package(options.repo)
+        size, speaks = options.processes or (4 if on_trainium else 2), True
+        with hub.stopping_on_the_xla_build():
+            model = ar.from_pretrained(options.model, processes=size, dtype=options.dtype)
 
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    generator = pipeline("text-generation", model=model, tokenizer=tokenizer, device=model.device)
+    chat = [{"role": "user", "content": options.prompt}]
+    streamer = CountingStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()
-    tokens = model.generate(
-        **inputs.to(device),
+    generator(
+        chat if tokenizer.chat_template else options.prompt,
         max_new_tokens=options.tokens,
         do_sample=options.sample,
         cache_implementation="static" if on_trainium else None,
         disable_compile=not options.compile,
-        streamer=TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        if first
-        else None,
+        streamer=streamer if speaks else None,
     )
-    seconds, count = time.perf_counter() - start, tokens.shape[1] - inputs["input_ids"].shape[1]
-    if first:
+    if speaks:
+        speed = streamer.count / (time.perf_counter() - start)
         routes = {route: calls for route, calls in ar.stats().items() if calls}
         print(
-            f"\n{count} tokens on {dist.get_world_size()} ranks: {count / seconds:.1f} tokens per "
-            f"second, the prompt included. Calls by route: {routes}"
+            f"\n{streamer.count} tokens on {size} ranks: {speed:.1f} tokens per second, the prompt "
+            f"included.{f' Calls by route: {routes}' if launched else ''}"
         )
-    dist.destroy_process_group()
+    if launched:
+        dist.destroy_process_group()
+
+
+class CountingStreamer(TextStreamer):
+    count = -1  # The prompt comes first.
+
+    def put(self, value: object) -> None:
+        self.count += 1
+        super().put(value)
 
 
 if __name__ == "__main__":

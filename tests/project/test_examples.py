@@ -57,10 +57,10 @@ def test_an_example_stops_on_the_xla_build(env, tmp_path):
 
 @pytest.mark.slow
 def test_generate(env):
-    options = "--ranks", "2", "--tokens", "12", "--prompt", "What is the capital of France?"
+    options = "--processes", "2", "--tokens", "12", "--prompt", "What is the capital of France?"
     text = command(sys.executable, EXAMPLES / "generate.py", *options, env=env).stdout
     assert text.count("Paris") == 1
-    assert re.search(r"on 2 ranks: [\d.]+ tokens per second.*\{'shm': \d+\}", text)
+    assert re.search(r"on 2 ranks: [\d.]+ tokens per second", text)
 
 
 def weights(checkpoint):

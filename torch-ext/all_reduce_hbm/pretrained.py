@@ -1,30 +1,45 @@
-"""Loads a transformers model sharded."""
+"""Loads a transformers model sharded: over the caller's group, or over ranks that it starts."""
 
-from collections.abc import Mapping
+import functools
+import sys
+from collections.abc import Callable, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from .core.group import Ranks
+from .followers import cores
+from .followers.caller import Followers
 from .integrations.transformers import loading
+from .integrations.transformers.loading import Loaded
 from .models import parallelize
+from .routes.neuron.setup import warn_of_xla_build
 from .tp.exchange import device_of, equalise
 from .tp.lockstep import replicated
+
+_BACKENDS = {"cpu": "gloo", "neuron": "neuron"}
 
 
 def from_pretrained(
     name: str | PathLike[str] | None,
     ranks: Ranks = None,
     *,
+    processes: int | Literal["auto"] | None = None,
     auto_class: type | None = None,
     retile: bool = True,
     plan: Mapping[str, str] | None = None,
     **options: object,
 ) -> Any:
-    """Load a transformers model sharded, each rank reading only its own slices. All ranks call.
+    """Load a transformers model sharded, each rank reading only its own slices.
+
+    All ranks of the group call, unless `processes` is given.
 
     Args:
         name: A model's or an adapter's name on the Hub, or its folder.
         ranks: The group that shares the model. The default is the world.
+        processes: How many ranks to start, for a program that has no launcher; "auto" is one for
+            each NUMA node. They follow this process's calls, and serve inference only.
         auto_class: The class that loads it: `AutoModelForCausalLM`, unless given.
         retile: As in `parallelize`.
         plan: As in `parallelize`.
@@ -34,11 +49,61 @@ def from_pretrained(
         What transformers returns: the model, or with `output_loading_info` also its report.
     """
     device = loading.check(options)
-    model, report = loading.load(
-        auto_class, name, options, lambda built: parallelize(built, ranks, retile=retile, plan=plan)
-    )
-    if len({parameter.device for parameter in model.parameters()}) > 1:
-        # transformers puts the slices on the group's device, wherever it puts the other weights.
-        model.to(device or device_of(ranks))
-    equalise(replicated(list(model.parameters())), ranks)  # A new head is drawn by each rank.
+    shard = functools.partial(parallelize, ranks=ranks, retile=retile, plan=plan)
+    read = functools.partial(_read, name, ranks, auto_class, options, shard, device)
+    if processes is None:
+        model, report = read()
+    elif ranks is not None:
+        raise ValueError("processes= starts ranks of its own, so leave out ranks")
+    else:
+        model, report = _in_followers(
+            processes, device, read, bool(options.get("trust_remote_code"))
+        )
     return model if report is None else (model, report)
+
+
+def _read(
+    name: str | PathLike[str] | None,
+    ranks: Ranks,
+    auto_class: type | None,
+    options: Mapping[str, object],
+    shard: Callable[[torch.nn.Module], object],
+    device: torch.device | None,
+) -> Loaded:
+    loaded = loading.load(auto_class, name, options, shard)
+    if len({parameter.device for parameter in loaded.model.parameters()}) > 1:
+        # transformers puts the slices on the group's device, wherever it puts the other weights.
+        loaded.model.to(device or device_of(ranks))
+    equalise(replicated([*loaded.model.parameters()]), ranks)  # Each rank draws a new head.
+    return loaded
+
+
+def _in_followers(
+    count: int | Literal["auto"],
+    device: torch.device | None,
+    read: Callable[[], Loaded],
+    remote_code: bool,
+) -> Loaded:
+    from .integrations.transformers.followed import model  # It imports transformers.
+
+    kind = device.type if device else "neuron" if hasattr(torch, "neuron") else "cpu"
+    if count != "auto" and (type(count) is not int or count < 1):
+        raise ValueError(f"processes must be a positive integer or 'auto', not {count!r}")
+    if sys.platform != "linux" or kind not in _BACKENDS:
+        raise ValueError(
+            "processes= needs Linux, and CPUs or Trainium; leave it out, and start the program "
+            "with torchrun"
+        )
+    if kind == "neuron" and count == "auto":
+        raise ValueError(
+            "on Trainium, say how many logical cores the model is to take, as in processes=4 on a "
+            "trn2.3xlarge; to count them would start the Neuron runtime in this process"
+        )
+    if device is None and kind == "cpu":
+        warn_of_xla_build()
+    followers = Followers(cores.shares(count), _BACKENDS[kind])
+    try:
+        return model.load(followers, read, remote_code)
+    except BaseException:
+        followers.close()  # A notebook keeps the traceback, and with it the followers.
+        raise

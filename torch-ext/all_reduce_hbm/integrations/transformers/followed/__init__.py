@@ -1,0 +1,1 @@
+"""`from_pretrained(processes=N)`: a model in the caller whose forward runs in the followers."""
