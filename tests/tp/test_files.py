@@ -261,10 +261,11 @@ def keeps_derived_tensors(sizes, folder):
     assert_same_gradients(sharded, whole)
     made, expected = derived(sharded), derived(whole)
     made["view"], expected["view"] = (m.lm_head.weight.detach().T[1:] for m in (sharded, whole))
-    dcp.async_save(made, checkpoint_id=folder).result()
-    for like in (made, expected):
+    dcp.async_save(made, checkpoint_id=folder / "later").result()
+    dcp.save(made, checkpoint_id=folder / "now")
+    for like, name in [(made, "now"), (expected, "later")]:
         loaded = {name: torch.zeros_like(x).contiguous() for name, x in like.items()}
-        dcp.load(loaded, checkpoint_id=folder)
+        dcp.load(loaded, checkpoint_id=folder / name)
         assert_close({name: full(x) for name, x in loaded.items()}, expected, atol=1e-4, rtol=1e-4)
     for name, x in from_rank(made, dist.get_rank()).items():
         assert x.shape == expected[name].shape
@@ -320,7 +321,7 @@ def saves_alone(folder, peers_go_on):
         return said.getvalue()
     time.sleep(1)
     if peers_go_on:
-        with pytest.raises(ar.MismatchError):
+        with pytest.raises(RuntimeError, match="rank 0: about to run save_pretrained"):
             sharded(tokens(0))
     else:
         os._exit(0)

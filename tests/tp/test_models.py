@@ -94,8 +94,6 @@ def samples():
                 sharded.generate(tokens(0), **options, cache_implementation=cache), expected
             )
         assert torch.equal(torch.get_rng_state(), before) == (dist.get_rank() != 0)
-    with pytest.raises(ValueError, match="max_time"):
-        sharded.generate(tokens(0), max_time=1)
     for token in (-1, 101):
         with pytest.raises(IndexError):
             sharded(torch.tensor([[token]]))

@@ -1,21 +1,32 @@
 """What sharded modules and their weights need."""
 
+import contextlib
 import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch._library import simple_registry
-from torch._subclasses import fake_tensor
 from torch.distributed.tensor import DTensor, placement_types
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _pytree
 
+from .calls import FakeTensor
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload as Operator
+else:
+    Operator = Callable
+
+# Every sharded model needs the private names above. The others are looked up when they are used,
+# so that a torch which lacks one stops only the feature that needs it.
+
+Arguments = Sequence[Any]  # An operator's, whose types only its schema knows.
+Options = dict[str, Any]
+Spec = DTensorSpec
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-assert_in_graph = torch._assert_async
 
 # DTensors and their meshes.
 
@@ -50,6 +61,8 @@ def dispatching_itself(cls: Any) -> Any:
     It does follow a rule for one operator and class, so each operator gets one.
     """
     if torch.__version__ < "2.12":
+        from torch._library import simple_registry
+
         rule = cls.__torch_dispatch__.__func__
         for name in torch._C._dispatch_get_all_op_names():
             simple_registry.singleton.find(name).torch_dispatch_rules.register(cls, rule)
@@ -92,15 +105,27 @@ def before_spreading_full_tensors(spread: Callable[[Any, Tensor], Any]) -> None:
 # Tensors and operators.
 
 
-def wrapper_of(cls: Any, x: Tensor) -> Any:
-    place: Any = {"storage_offset": x.storage_offset(), "dtype": x.dtype, "device": x.device}
-    return Tensor._make_wrapper_subclass(cls, x.shape, x.stride(), **place)
+def wrapper_of(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """A tensor of class `cls` with no memory of its own."""
+    place: Any = {"storage_offset": like.storage_offset(), "dtype": like.dtype, "device": device}
+    return Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), **place)
 
 
-def break_graph_at(func: Any, x: Tensor) -> None:
+def break_graph_at(func: Operator, x: Tensor) -> None:
     """If Dynamo is tracing `x`, have it leave this operator to eager mode."""
-    if isinstance(x, fake_tensor.FakeTensor):
-        raise fake_tensor.UnsupportedOperatorException(func)
+    if isinstance(x, FakeTensor):
+        raise torch._subclasses.fake_tensor.UnsupportedOperatorException(func)
+
+
+def assert_in_graph(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[object]:
+    """Meanwhile torch.func's transforms, such as `vmap`, see no operator."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    return temporarily_clear_interpreter_stack()
 
 
 def version_of(x: Tensor) -> int | None:
@@ -113,18 +138,47 @@ def hooks_of(x: Any) -> tuple[list[Any], list[Any]]:
     return list(first.values()), list(second.values())
 
 
-def is_composite(func: Any) -> bool:
+def is_composite(func: Operator) -> bool:
     return func._can_decompose()
 
 
 @functools.cache
-def written_arguments(func: Any) -> list[tuple[int, str]]:
+def written_arguments(func: Operator) -> list[tuple[int, str]]:
     """The place and name of each. c10d's operators write to tensors without saying so."""
     return [
         (index, argument.name)
         for index, argument in enumerate(func._schema.arguments)
         if func.namespace == "c10d" or (argument.alias_info and argument.alias_info.is_write)
     ]
+
+
+# Autograd.
+
+
+def current_backward() -> int | None:
+    """A number for the backward that this thread is running."""
+    number = torch._C._current_graph_task_id()
+    return None if number == -1 else number
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it last in the current backward, when DDP and FSDP2 have finished the gradients.
+
+    They queue callbacks too, but later. One that a callback queues runs after all of those.
+    """
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def current_checkpoint() -> object | None:
+    """Stands for the innermost activation checkpoint whose forward is running.
+
+    A reentrant one is known only as the forward of a Function, so each call gives a new object.
+    """
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        return object()
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)
+    return pack if getattr(pack, "__module__", None) == "torch.utils.checkpoint" else None
 
 
 # Modules.

@@ -5,6 +5,7 @@ matrix that faces the region is divided afresh in each forward.
 """
 
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,14 +16,18 @@ from ..tp.linear import Column, Projection, Row
 from ..tp.lockstep import stand_before
 from ..tp.modules import Sharded, combined
 from ..tp.state import all_ranks_call, is_sharded
+from ..versions import require
 from .imports import classes
+from .names import require_attributes
 
-_LORA = "peft.tuners.lora.layer"
+_LORA, _TUNERS, _MODELS = "peft.tuners.lora.layer", "peft.tuners.tuners_utils", "peft.peft_model"
+_LORA_PARTS = "base_layer", "lora_A", "lora_B", "lora_dropout", "lora_variant"
+_FEATURE = "an adapter on a sharded model"
 
 
 def unwrapped(module: Any) -> Any:
     """The layer inside an adapter."""
-    is_adapter = isinstance(module, classes("peft.tuners.tuners_utils", "BaseTunerLayer"))
+    is_adapter = isinstance(module, classes(_TUNERS, "BaseTunerLayer"))
     return getattr(module, "base_layer", module) if is_adapter else module
 
 
@@ -31,20 +36,39 @@ def is_adapter_weight(name: str) -> bool:
 
 
 def models() -> tuple[type, ...]:
-    return classes("peft.peft_model", "PeftModel")
+    return classes(_MODELS, "PeftModel")
 
 
 def on_registration(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if isinstance(child, Sharded) and type(parent).__module__.startswith("peft."):
+        _require_peft()
     if (base := unwrapped(child)) is not child and isinstance(base, Sharded):
         adopt_adapter(child, name)
     elif isinstance(parent, models()) and is_sharded(child):
         join(parent)
 
 
-def join(model: Any) -> None:
+def _require_peft() -> None:
+    """If peft renamed one of these classes, an adapter would go unnoticed and be wrong."""
+    require("peft", _FEATURE)
+    for module, name in [(_TUNERS, "BaseTunerLayer"), (_MODELS, "PeftModel"), (_LORA, "Linear")]:
+        require_attributes(importlib.import_module(module), [name], _FEATURE)
+
+
+def join(model: nn.Module) -> None:
     if "save_pretrained" not in vars(model):
+        _require_peft()
+        require_attributes(model, ["save_pretrained", "get_prompt", "load_adapter"], _FEATURE)
         stand_before(model, "save_pretrained", _save_pretrained)
         stand_before(model, "get_prompt", _get_prompt)
+        stand_before(model, "load_adapter", _load_adapter)
+
+
+def _load_adapter(model: nn.Module, load: Callable, /, *args: object, **kwargs: object) -> object:
+    """peft would have safetensors read onto the accelerator, and that does not know Trainium."""
+    if len(args) < 4 and kwargs.get("torch_device") is None:  # It is the fourth argument.
+        kwargs["torch_device"] = "cpu"
+    return load(*args, **kwargs)
 
 
 def _save_pretrained(model: Any, save: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,9 +89,12 @@ def _get_prompt(model: Any, get: Callable, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def check_adapter(wrapper: Any, name: str) -> None:
+    _require_peft()
     kind = f"{type(wrapper).__module__}.{type(wrapper).__name__}"
-    variants = [type(each).__name__ for each in getattr(wrapper, "lora_variant", {}).values()]
     known = type(wrapper) in classes(_LORA, "Linear") + classes(_LORA, "Embedding")
+    if known:
+        require_attributes(wrapper, _LORA_PARTS, _FEATURE)
+    variants = [type(each).__name__ for each in wrapper.lora_variant.values()] if known else []
     if variants or not known or getattr(unwrapped(wrapper), "sequence_parallel", False):
         raise ValueError(
             f"{name} is sharded, and takes plain LoRA without sequence parallelism, not "

@@ -1,10 +1,8 @@
 """Whether all ranks were given the same inputs."""
 
-import ctypes
 import dataclasses
 import enum
 import types
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,10 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.calls import are_transforms_active
-from .._torch.sharding import version_of
+from .._torch.compiler import constant_when_compiled
+from .._torch.sharding import outside_transforms, version_of
 from ..collectives import all_gather
 from ..core.group import Ranks
-from .exchange import from_first, gathered
+from .digests import checksum, text_checksum
+from .exchange import differ, from_first, gathered_numbers, meet, name_first, name_odd
+
+SAME_BATCH = (
+    "The ranks of a tensor-parallel group each compute a part of the same batch. Give them the "
+    "same one, from one thread: a DistributedSampler takes the rank and size of the data-parallel "
+    "group only."
+)
+OTHER_INPUTS = "{odd} got other inputs than {first}. " + SAME_BATCH
 
 _SCALARS = (bool, int, float, complex, str, bytes, enum.Enum, torch.dtype)
 _NOT_DATA = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
@@ -24,11 +31,16 @@ _TOLERANCE = 1e-4  # Float inputs may differ in their last bits.
 _PRIME = 16777213  # The largest that a float32 holds exactly.
 _MADE = "made_by_a_sharded_model"
 
-Leaf = tuple[str, Any]  # Where in the arguments it is, and a tensor or a scalar.
+Leaf = tuple[str, object]  # Where in the arguments it is, and a tensor or a scalar.
 
 
-def leaves(value: Any, opaque: Any, path: str = "", scalars: bool = True) -> Iterator[Leaf]:
-    """Of an object of an unknown class, only its tensors count: it may well know its rank."""
+def leaves(
+    value: Any, opaque: tuple[type, ...], path: str = "", scalars: bool = True
+) -> Iterator[Leaf]:
+    """The tensors and scalars in `value`, but for those in objects of the `opaque` classes.
+
+    Of an object of an unknown class only the tensors count, since it may well hold its rank.
+    """
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not (value.is_meta or hasattr(value, "placements")):
             yield path, value
@@ -56,49 +68,66 @@ def leaves(value: Any, opaque: Any, path: str = "", scalars: bool = True) -> Ite
                 yield from leaves(item, opaque, f"{path}.{name}", known)
 
 
-def stamps(found: list[Leaf]) -> dict[int, Any]:
-    return {id(x): _stamp(x) for _, x in found if isinstance(x, Tensor)}
+def tensors(value: object, opaque: tuple[type, ...]) -> list[Tensor]:
+    return [x for _, x in leaves(value, opaque, scalars=False) if isinstance(x, Tensor)]
 
 
-def exempt_new(found: list[Leaf], before: dict[int, Any]) -> None:
+def stamps(found: list[Leaf]) -> dict[int, int | None]:
+    """By each float tensor's id, a number that changes when it is written to."""
+    return {id(x): _stamp(x) for x in _floats(found)}
+
+
+def exempt_new(found: list[Leaf], before: dict[int, int | None]) -> None:
     """What a forward returned or wrote may be a cache of this rank's heads, and come back."""
-    for _, x in found:
-        is_float = isinstance(x, Tensor) and x.is_floating_point()
-        if is_float and (id(x) not in before or before[id(x)] != _stamp(x)):
+    for x in _floats(found):
+        if id(x) not in before or before[id(x)] != _stamp(x):
             setattr(x, _MADE, True)
 
 
-def _stamp(x: Tensor) -> Any:
+def _floats(found: list[Leaf]) -> list[Tensor]:
+    return [_unwrapped(x) for _, x in found if isinstance(x, Tensor) and x.is_floating_point()]
+
+
+def _unwrapped(x: Tensor) -> Tensor:
+    """Under `vmap`, the whole batch."""
+    return torch.func.debug_unwrap(x) if are_transforms_active() else x
+
+
+def _stamp(x: Tensor) -> int | None:
     version = version_of(x)
-    return _hash(x) if version is None and x.is_cpu else version
+    return checksum(x) if version is None and x.is_cpu else version
 
 
-def differing(found: list[Leaf], ranks: Ranks) -> Tensor:
-    """Which ranks' leaves are not the first rank's. It costs one all_gather where none is."""
+def require_same(found: list[Leaf], ranks: Ranks, purpose: str, message: str) -> None:
+    """Raise on all ranks if some differ. `message` names them as `{odd}` and `{first}`."""
+    if any(odd := differing(found, ranks, purpose)):
+        raise ValueError(message.format(odd=name_odd(odd, ranks), first=name_first(ranks)))
+
+
+def differing(found: list[Leaf], ranks: Ranks, purpose: str = "compare inputs") -> list[bool]:
+    """For each rank, whether its leaves are not the first rank's. `purpose` is as for `meet`."""
     if are_transforms_active():
-        return differing_in_graph(found, ranks)
-    exact: list[Any] = []
+        found = [(path, _unwrapped(x) if isinstance(x, Tensor) else x) for path, x in found]
+        with outside_transforms():
+            return differing(found, ranks, purpose)
+    exact: list[object] = []
     floats = []
     for path, x in found:
         if not isinstance(x, Tensor):
             exact.append((path, x))
         elif not (x.is_floating_point() or x.is_complex()):
-            exact.append((path, x.shape, _hash(x.long())))
-        elif not hasattr(x, _MADE) and x.any():  # An empty cache has this rank's shape.
-            exact.append((path, x.shape, x.dtype))
-            floats.append(x.detach())
-    codes = [zlib.crc32(repr(each).encode()) >> 1 for each in (exact, [*map(_hash, floats)])]
-    table = gathered(torch.tensor(codes, dtype=torch.int32, device="cpu"), ranks)
-    odd = table != table[0]
-    if not odd[:, 1].any() or odd[:, 0].any():
-        return odd[:, 0]
-    close = [_is_close(x, from_first(x, ranks)) for x in floats]
-    return gathered(torch.tensor(int(not all(close)), dtype=torch.int32, device="cpu"), ranks) > 0
-
-
-def _hash(x: Tensor) -> int:
-    x = x.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return zlib.crc32((ctypes.c_char * x.nbytes).from_address(x.data_ptr())) if x.numel() else 0
+            exact.append((path, x.shape, checksum(x.cpu().long())))
+        elif not hasattr(x, _MADE):
+            host = x.detach().cpu()
+            if host.any():  # An empty cache has this rank's shape.
+                exact.append((path, x.shape, x.dtype))
+                floats.append(host)
+    numbers = text_checksum(exact), text_checksum([checksum(x) for x in floats])
+    verdicts, bits = meet(ranks, purpose, *numbers)
+    if differ(bits) and not differ(verdicts):
+        close = [_is_close(x, from_first(x, ranks)) for x in floats]
+        (verdicts,) = gathered_numbers([all(close)], ranks)
+    return [each != verdicts[0] for each in verdicts]
 
 
 def _is_close(x: Tensor, first: Tensor) -> bool:
@@ -107,8 +136,14 @@ def _is_close(x: Tensor, first: Tensor) -> bool:
     return torch.allclose(x, first, tolerance, tolerance * min(usual, 1), equal_nan=True)
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Asked directly, Dynamo 2.10 always says yes."""
+    return torch.compiler.is_exporting()
+
+
 def differing_in_graph(found: list[Leaf], ranks: Ranks) -> Tensor:
-    """The same in tensor operations, by a hash of the integers and a sketch of the floats.
+    """Which ranks' CPU tensors differ, by a hash of the integers and a sketch of the floats.
 
     A graph cannot tell which tensors the model made, so it knows a cache of heads by its name.
     """

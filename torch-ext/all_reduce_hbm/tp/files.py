@@ -4,22 +4,43 @@ A pickle holds one of torch's own DTensors, so it opens without this package. It
 says whose part it is: `Layout.stored` of each cut.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
 
 from .._torch.sharding import local_of, new_dtensor, new_spec
 from .layout import Layout
 from .mesh import storable
 
+if TYPE_CHECKING:
+    from torch.distributed.checkpoint import ChunkStorageMetadata, WriteItem
 
-def stored(x: Any) -> DTensor:
-    spec = new_spec(storable(x.device_mesh), x.placements, x)
-    twin: Any = new_dtensor(DTensor, local_of(x), spec).requires_grad_(x.requires_grad)
-    twin = nn.Parameter(twin, x.requires_grad) if isinstance(x, nn.Parameter) else twin
+
+class Cut(Protocol):
+    """What this file needs of a sharded tensor."""
+
+    shape: torch.Size
+    requires_grad: bool
+
+    @property
+    def cuts(self) -> list[Layout]: ...
+    @property
+    def placements(self) -> tuple[Placement, ...]: ...
+    @property
+    def device_mesh(self) -> DeviceMesh: ...
+
+
+def stored(x: Cut) -> DTensor:
+    spec = new_spec(
+        storable(x.device_mesh), x.placements, local_of(x).new_empty(()).expand(x.shape)
+    )
+    twin = new_dtensor(DTensor, local_of(x), spec).requires_grad_(x.requires_grad)
+    if isinstance(x, nn.Parameter):
+        twin = nn.Parameter(twin, x.requires_grad)
     twin.shard_cuts = [cut.stored for cut in x.cuts]
     return twin
 
@@ -35,7 +56,7 @@ def are_alike(theirs: list[Layout], ours: list[Layout]) -> bool:
     return [cut.stored[1:] for cut in theirs] == [cut.stored[1:] for cut in ours]
 
 
-def is_own(x: DTensor, like: Any) -> bool:
+def is_own(x: DTensor, like: Cut) -> bool:
     """Whether the local tensor of one of torch's DTensors is the part that `like` holds."""
     if x.shape != like.shape:
         return False
@@ -66,9 +87,9 @@ def refuse(name: str, theirs: list[Layout], ours: list[Layout]) -> None:
     )
 
 
-def boxes(x: Any) -> dict[torch.Size, Tensor]:
+def boxes(x: Cut) -> dict[torch.Size, Tensor]:
     """Each box of the whole tensor that this rank holds, by its offsets."""
-    found = [([0] * x.ndim, local_of(x))] if local_of(x).numel() else []
+    found = [([0] * len(x.shape), local_of(x))] if local_of(x).numel() else []
     for cut in reversed(x.cuts):
         inner, found, dim = found, [], cut.dim
         for corner, box in inner:
@@ -79,21 +100,30 @@ def boxes(x: Any) -> dict[torch.Size, Tensor]:
     return {torch.Size(corner): box for corner, box in found}
 
 
-def chunks(x: Any) -> list[Any]:
+def chunks(x: Cut) -> list["ChunkStorageMetadata"]:
     from torch.distributed.checkpoint import ChunkStorageMetadata
 
     return [ChunkStorageMetadata(offsets, box.shape) for offsets, box in boxes(x).items()]
 
 
-def write_items(x: Any, key: str) -> list[Any]:
+def whole_chunk(x: Tensor) -> "ChunkStorageMetadata":
+    from torch.distributed.checkpoint import ChunkStorageMetadata
+
+    return ChunkStorageMetadata(torch.Size([0] * x.ndim), x.shape)
+
+
+def write_items(x: Cut, key: str) -> list["WriteItem"]:
+    return [write_item(key, local_of(x), chunk, x.shape) for chunk in chunks(x)]
+
+
+def write_item(
+    key: str, like: Tensor, chunk: "ChunkStorageMetadata", shape: torch.Size
+) -> "WriteItem":
     from torch.distributed.checkpoint import metadata, planner
 
-    properties = metadata.TensorProperties.create_from_tensor(local_of(x))
-    return [
-        planner.WriteItem(
-            metadata.MetadataIndex(key, chunk.offsets),
-            planner.WriteItemType.SHARD,
-            tensor_data=planner.TensorWriteData(chunk, properties, x.shape),
-        )
-        for chunk in chunks(x)
-    ]
+    properties = metadata.TensorProperties.create_from_tensor(like)
+    return planner.WriteItem(
+        metadata.MetadataIndex(key, chunk.offsets),
+        planner.WriteItemType.SHARD,
+        tensor_data=planner.TensorWriteData(chunk, properties, shape),
+    )

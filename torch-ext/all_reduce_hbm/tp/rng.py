@@ -6,22 +6,25 @@ generator is only ever seeded anew, with numbers from the common stream.
 """
 
 import contextlib
+import types
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._torch.sharding import current_checkpoint
 from ..collectives import all_gather
 from ..core.compile import ordered_op
 from ..core.group import Ranks
 from .digests import checksum
-from .exchange import from_first
+from .exchange import differ, from_first, meet
 
 _DROPOUTS = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
     *(nn.AlphaDropout, nn.FeatureAlphaDropout),
 )
+_last_seed = types.SimpleNamespace(checkpoint=None)
 
 
 class Stream:
@@ -81,6 +84,13 @@ def seed_device(device: torch.device, offset: int = 0) -> None:
         seed = _draw() + offset
         with torch.random.fork_rng(devices=[]):  # Seeding Trainium may seed the CPU too.
             torch.get_device_module(device).manual_seed(seed)
+        if device.type == "neuron":
+            _last_seed.checkpoint = current_checkpoint()
+
+
+def checkpoint_of_last_seed() -> object | None:
+    """The activation checkpoint in which Trainium was last seeded."""
+    return _last_seed.checkpoint
 
 
 def state_checksum() -> int:
@@ -91,8 +101,8 @@ def state_checksum() -> int:
 def first_ranks_state(ranks: Ranks) -> Iterator[None]:
     """Lend the first rank's common stream to the ranks that were seeded otherwise."""
     own = torch.get_rng_state()
-    first = from_first(own, ranks)
-    if torch.equal(own, first):
+    (states,) = meet(ranks, "draw random numbers", checksum(own))
+    if not differ(states) or torch.equal(own, first := from_first(own, ranks)):
         yield
         return
     torch.set_rng_state(first)

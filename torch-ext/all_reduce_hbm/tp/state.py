@@ -16,7 +16,7 @@ from torch.optim.optimizer import Optimizer
 
 from .._torch.sharding import before_spreading_full_tensors, tree_map_only
 from ..errors import CollectiveError
-from . import stored
+from . import stored, vectors
 from .replaced import Replaced, current
 from .tensor import ShardedTensor, whole
 
@@ -74,6 +74,8 @@ def check_state(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: obj
 
 def before_step(optimiser: Optimizer, *_: object) -> None:
     """Shard the state that an optimiser loaded from a file, or made before the sharding."""
+    stepping = (p for group in optimiser.param_groups for p in group["params"])
+    vectors.check_all(stepping, will_change=True)
     for group in optimiser.param_groups:
         for index, parameter in enumerate(group["params"]):
             if type(parameter) is Replaced:
@@ -87,7 +89,8 @@ def before_step(optimiser: Optimizer, *_: object) -> None:
 
 def _fit_state(state: dict[str, Any], parameter: ShardedTensor) -> None:
     found = {key: x for key, x in state.items() if getattr(x, "ndim", None) == parameter.ndim}
-    is_factored = len({x.shape for x in found.values()}) > 1  # As Adafactor's. That is no shard.
+    # Factored state, such as Adafactor's, has other shapes than its weight, so it is not sharded.
+    is_factored = len({x.shape for x in found.values()}) > 1
     for key, x in found.items():
         if type(x) in (Tensor, DTensor) and (x.shape == parameter.shape or not is_factored):
             state[key] = stored.fitted(x, parameter, f"the optimiser's {key}")
