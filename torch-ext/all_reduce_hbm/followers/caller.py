@@ -7,6 +7,7 @@ in turn. Signals are handled on the main thread, so they never split a message e
 
 import array
 import contextlib
+import ctypes
 import itertools
 import os
 import queue
@@ -101,6 +102,7 @@ class _Server:
         self.requests: queue.SimpleQueue[_Request | None] = queue.SimpleQueue()
         self.processes: list[Process] = []
         self.stopping = False
+        self._current_core = ctypes.CDLL(None).sched_getcpu
 
     def stop(self, pid: int) -> None:
         if os.getpid() == pid:  # A forked child's copy must leave them alone.
@@ -134,8 +136,9 @@ class _Server:
 
     def _exchange(self, message: wire.Message) -> wire.Message:
         """Return the first failure, or rank 0's answer. Raise if the ranks cannot go on."""
-        waiting, sockets = {}, select.poll()
-        for process in self.processes:
+        waiting, sockets, core = {}, select.poll(), self._current_core()
+        # The rank on this thread's own core is woken last, since it pushes this thread aside.
+        for process in sorted(self.processes, key=lambda each: core in each.cores):
             with contextlib.suppress(ConnectionError):  # Its end shows when we read, below.
                 wire.send(process.socket, message)
             waiting[process.socket.fileno()] = process

@@ -29,7 +29,7 @@ class Process:
     """The kernel kills the process when the thread that made this object ends."""
 
     def __init__(self, rank: int, size: int, share: Share, backend: str, store: int) -> None:
-        self.rank, self._shown = rank, 0
+        self.rank, self.cores, self._shown = rank, share.cores, 0
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.socket, theirs = socket.socketpair()

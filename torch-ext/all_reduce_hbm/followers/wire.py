@@ -1,6 +1,8 @@
-"""Messages between the caller and a follower: a pickle, followed by the bytes of its tensors."""
+"""Messages between the caller and a follower: a pickle, followed by its large tensors."""
 
+import ctypes
 import io
+import itertools
 import pickle
 import socket
 import struct
@@ -8,25 +10,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Message = Sequence[memoryview]
+
+_SMALL = 1 << 16  # Up to so many bytes, a copy costs less than another write to the socket.
 
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, x: object) -> Any:
-        """torch's own pickles would copy a view's whole storage, and take ten times as long."""
+        """torch's own pickle of a tensor is slow, and holds all the storage behind a view."""
         if not isinstance(x, Tensor):
             return NotImplemented
-        if isinstance(x, nn.Parameter) or x.requires_grad:
-            x = x.detach()
-        flat = torch.empty(x.numel(), dtype=x.dtype, device="cpu")
-        flat.view(x.shape).copy_(x)
-        data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+        x = x.detach() if x.requires_grad else x
+        is_plain = type(x) is Tensor and x.is_cpu and x.is_contiguous()
+        if not is_plain or x.is_conj() or x.is_neg():
+            x = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x)
+        if x.nbytes < _SMALL:
+            data: object = bytearray(ctypes.string_at(x.data_ptr(), x.nbytes))
+        else:
+            memory: Any = (ctypes.c_char * x.nbytes).from_address(x.data_ptr())
+            memory.owner = x  # The message reads the tensor's own memory, so it keeps that alive.
+            data = pickle.PickleBuffer(memory)
         return _tensor, (data, x.dtype, (*x.shape,))
 
 
-def _tensor(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+def _tensor(data: bytearray | memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Tensor:
     if not len(data):
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(data, dtype=dtype).view(shape)
@@ -44,9 +53,9 @@ def unpack(message: Message) -> Any:
 
 def send(peer: socket.socket, message: Message) -> None:
     header = struct.pack(f"{len(message) + 1}Q", len(message), *map(len, message))
-    if sum(map(len, message)) < 1 << 16:  # One write wakes the peer once.
-        return peer.sendall(b"".join([header, *message]))
-    for part in (memoryview(header), *message):
+    small = [*itertools.takewhile(lambda part: len(part) < _SMALL, message)]
+    peer.sendall(b"".join([header, *small]))
+    for part in message[len(small) :]:
         peer.sendall(part)
 
 

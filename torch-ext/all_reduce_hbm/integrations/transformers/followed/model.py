@@ -15,7 +15,6 @@ from torch import Tensor
 from transformers import Cache, PreTrainedConfig, PreTrainedModel, logging
 from transformers.dynamic_module_utils import init_hf_modules
 
-from ...._torch.sharding import tree_map_only
 from ....followers.caller import Followers, Handle
 from ....routes.shm import native
 from ..loading import Loaded
@@ -76,24 +75,14 @@ class _Link:
 
     def __init__(self, followers: Followers, handle: Handle, config: PreTrainedConfig) -> None:
         self.followers, self._handle, self._config = followers, handle, config
-        self._sent = copy.deepcopy(_settings(config))
+        self._sent = copy.deepcopy(vars(config))
 
     def call(self, function: Callable[..., object], *args: object) -> object:
-        if (now := _settings(self._config)) != self._sent:
-            changes = {key: x for key, x in now.items() if self._sent.get(key, ...) != x}
-            self._sent = {}  # If this is interrupted, all are sent next time.
-            self.followers.call(ranks.configure, self._handle, changes)
-            self._sent = copy.deepcopy(now)
+        if vars(self._config) != self._sent:
+            now, self._sent = copy.deepcopy(vars(self._config)), {}  # Empty, if interrupted.
+            self.followers.call(ranks.configure, self._handle, self._config)
+            self._sent = now
         return self.followers.call(function, self._handle, *args)
-
-
-def _settings(config: PreTrainedConfig, *path: str) -> ranks.Settings:
-    found: ranks.Settings = {}
-    for name, x in vars(config).items():
-        found |= (
-            _settings(x, *path, name) if name in config.sub_configs and x else {(*path, name): x}
-        )
-    return found
 
 
 class _Whole(Hollow):
@@ -111,20 +100,24 @@ class _Whole(Hollow):
             given[handle.number] = x
             return handle
 
-        def received(x: Tensor | ranks.Returned) -> object:
-            if isinstance(x, ranks.Returned):
-                return given[x.number] if x.number in given else caches.held(spare, x.description)
-            if torch.is_grad_enabled() and x.is_floating_point():
-                return _NoBackward.apply(x.clone(), torch.empty(0, requires_grad=True))
-            return x
-
         spare = followers.handle()
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         named = {name: sent(x) for name, x in kwargs.items()}
         call = ranks.Forward(self.path, (*map(sent, args),), named, autocast, spare.number)
-        return tree_map_only(
-            (Tensor, ranks.Returned), received, self.link.call(ranks.forward, call)
-        )
+        return _received(self.link.call(ranks.forward, call), given, spare)
+
+
+def _received(x: object, given: dict[int, object], spare: Handle) -> object:
+    """`given` has the caches that went into the forward, by the numbers of their handles."""
+    if isinstance(x, Tensor) and torch.is_grad_enabled() and x.is_floating_point():
+        return _NoBackward.apply(x.clone(), torch.empty(0, requires_grad=True))
+    if isinstance(x, ranks.Returned):
+        return caches.held(spare, x.description) if x.description else given[x.number]
+    if isinstance(x, ranks.Output):
+        return x.kind(**{name: _received(each, given, spare) for name, each in x.fields.items()})
+    if isinstance(x, (tuple, list)):
+        return type(x)(_received(each, given, spare) for each in x)
+    return x
 
 
 class _NoBackward(torch.autograd.Function):
