@@ -11,15 +11,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import MistralConfig, MistralForCausalLM, logging
+from transformers import MistralConfig, MistralForCausalLM, PreTrainedModel, logging
 from transformers.distributed import DistributedConfig
 
 import all_reduce_hbm as ar
-from harness import join, say
+from harness import join, say, world_on
 
 CONFIG = MistralConfig(
     hidden_size=1024,
@@ -43,7 +42,7 @@ class Stopwatch(list[float]):
         pass
 
 
-def tokens_per_second(model: Any, batch: int, options: argparse.Namespace) -> float:
+def tokens_per_second(model: PreTrainedModel, batch: int, options: argparse.Namespace) -> float:
     """As llama.cpp counts them: the steps after the one that reads the prompt."""
     prompts = torch.arange(batch * options.prompt).view(batch, -1) % CONFIG.vocab_size
     times = Stopwatch()
@@ -51,7 +50,7 @@ def tokens_per_second(model: Any, batch: int, options: argparse.Namespace) -> fl
     return batch * options.tokens / (times[options.tokens + 1] - times[1])
 
 
-def write_gguf(model: Any, path: Path) -> None:
+def write_gguf(model: PreTrainedModel, path: Path) -> None:
     import gguf
 
     writer = gguf.GGUFWriter(path, "llama")
@@ -66,7 +65,7 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, CONFIG.num_hidden_layers)
     for key, weight in model.state_dict().items():
-        name: Any = names.get_name(key, try_suffixes=[".weight"])
+        name = names.get_name(key, try_suffixes=[".weight"])
         if "q_proj" in key or "k_proj" in key:  # llama.cpp rotates neighbours, not halves.
             weight = weight.unflatten(0, (-1, 2, CONFIG.head_dim // 2)).transpose(1, 2)
             weight = weight.flatten(0, 2)
@@ -109,10 +108,10 @@ def on_all_cores() -> Iterator[None]:
 
 
 def one_round(
-    model: Any, folder: Path, options: argparse.Namespace
+    model: PreTrainedModel, folder: Path, options: argparse.Namespace
 ) -> Iterator[tuple[str, int, float]]:
     """Yields a contender, a batch size and its speed."""
-    referee = dist.new_group(backend="gloo")  # A rank that waits in it sleeps.
+    referee = world_on("gloo")  # A rank that waits in it sleeps.
     for batch in options.batches:
         yield "parallelize", batch, tokens_per_second(model, batch, options)
         if dist.get_rank() == 0:

@@ -10,8 +10,8 @@ import statistics
 import sys
 import tempfile
 import timeit
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,11 +24,11 @@ REPO = "local/all-reduce-hbm-neuron-kernels"
 
 class Bare(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: object, x: torch.Tensor) -> torch.Tensor:
         return x.detach()
 
 
-def microseconds(call: Any) -> float:
+def microseconds(call: Callable[[], object]) -> float:
     return timeit.timeit(call, number=1000) * 1e3
 
 
@@ -49,7 +49,7 @@ def measure(rank: int, folder: str) -> None:
     mesh = init_device_mesh("neuron", (1, 2), mesh_dim_names=("dp", "tp"))["tp"]
     x = torch.ones(128, 4096, dtype=torch.bfloat16).to("neuron")
     copies = {"pip": all_reduce_hbm, "Hub": get_kernel(REPO, version=1, trust_remote_code=True)}
-    calls: dict[str, Any] = {}
+    calls: dict[str, Callable[[], object]] = {}
     for source, ar in copies.items():
         for form, ranks in {"the world": None, "a rank list": [0, 1], "a mesh": mesh}.items():
             assert ar.explain(x, ranks).route == "nki"

@@ -452,7 +452,7 @@ def test_a_broken_installation_says_what_to_install(change, message):
 def on_the_xla_build(folder):
     sys.path.insert(0, str(folder))
     with pytest.warns(RuntimeWarning, match="is the XLA build.*Install the native build"):
-        ar.init_process_group()
+        ar.init_process_group(world_size=1)
     printed = io.StringIO()
     with contextlib.redirect_stdout(printed):
         assert main(["doctor", "--neuron"]) == 1

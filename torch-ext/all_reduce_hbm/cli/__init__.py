@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="also time writing each input and reading each result",
     )
+    bench.add_argument("--eager", action="store_true", help="on Trainium, leave out compiled calls")
     bench.add_argument("--plot", metavar="FILE", help="save a chart, as PNG or SVG")
     doctor.add_argument(
         "--deadline", type=_count, help="for the self-test, in seconds (60; on Trainium, 1800)"

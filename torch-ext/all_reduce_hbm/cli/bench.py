@@ -8,14 +8,16 @@ import platform
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from ..backend import misfit
 from ..collectives import explain
 from ..launch import default_backend, launcher
+from ..routes.neuron.setup import examine
 from . import CONTENDERS, contenders, machine, mpi, ranks, report
+from .contenders import Entered, Entrant
 from .timing import race
 
 CPU_SIZES = [size << 10 for size in (8, 64, 256, 1024, 4096, 16384, 65536)]
@@ -39,7 +41,9 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
     if options.threads:
         torch.set_num_threads(options.threads)
     device = ranks.join()
-    referee = dist.new_group(backend="gloo")
+    if device.type == "neuron" and not (found := examine(None)).problem:
+        description = f"{found.platform} at LNC {found.lnc}, beside {description}"
+    referee = ranks.gloo_group()
     field = _field(options, device, referee)
     sizes = options.sizes or (CPU_SIZES if device.type == "cpu" else DEVICE_SIZES)
     plan = [(collective, size) for collective in options.collective for size in sizes]
@@ -48,7 +52,7 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         for collective, size in _with_progress(plan)
         for row in _measure(collective, size, field, options, device, referee)
     ]
-    results = {
+    measured: report.Measured = {
         "machine": description,
         "ranks": dist.get_world_size(),
         "threads": torch.get_num_threads(),
@@ -58,7 +62,7 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         "rows": rows,
     }
     if dist.get_rank() == 0:
-        report.add_verdicts(results)
+        results = report.judged(measured)
         print(json.dumps(results, indent=1) if options.json else report.table(results))
         if options.plot:
             from .chart import draw
@@ -75,6 +79,8 @@ def _problem(options: argparse.Namespace) -> str | None:
     for package, needed in needs.items():
         if needed and not importlib.util.find_spec(package):
             return f"{package} is not installed; it comes with the bench extra"
+    if "backend" in wanted and (problem := misfit()):
+        return problem
     if "deepspeed" in wanted and not _deepspeed_dtype(options.dtype):
         return "DeepSpeed's kernel needs AVX2, which this CPU lacks"
     count = int(os.environ.get("WORLD_SIZE", options.ranks or 2))
@@ -99,13 +105,15 @@ def _deepspeed_dtype(wanted: str) -> str | None:
 
 def _field(
     options: argparse.Namespace, device: torch.device, referee: dist.ProcessGroup
-) -> dict[str, Any]:
+) -> dict[str, Entered]:
     on_cpu, rank, size = device.type == "cpu", dist.get_rank(), dist.get_world_size()
     one_host = on_cpu and size > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     makers = {
         "ours": lambda: contenders.ours,
-        "backend": on_cpu and (lambda: contenders.through(None, out_of_place=False)),
-        "framework": lambda: contenders.through(dist.new_group(backend="gloo") if on_cpu else None),
+        "backend": on_cpu
+        and not misfit()
+        and (lambda: contenders.through(None, out_of_place=False)),
+        "framework": lambda: contenders.through(ranks.gloo_group() if on_cpu else None),
         "vllm": one_host and (lambda: contenders.vllm(referee)),
         "deepspeed": one_host
         and importlib.util.find_spec("deepspeed")
@@ -113,13 +121,14 @@ def _field(
         and (lambda: contenders.deepspeed(referee)),
         "copy": on_cpu and (lambda: contenders.local_copy),
     }
-    field: dict[str, Any] = {}
+    compiles = device.type == "neuron" and not options.eager
+    field: dict[str, Entered] = {}
     for name in options.contenders or CONTENDERS:
         if name == "vllm" and contenders.vllm_problem(size):
             continue
         if callable(make := makers.get(name)):
             dtype = _deepspeed_dtype(options.dtype) if name == "deepspeed" else None
-            field[name] = contenders.Entrant(make(), rank, size, dtype or options.dtype, device)
+            field[name] = Entrant(make(), rank, size, dtype or options.dtype, device, compiles)
         elif name in MPIS and one_host and (words := mpi.launch_words(name)):
             field[name] = mpi.Deputy(words, referee)
     return field
@@ -128,21 +137,24 @@ def _field(
 def _measure(
     collective: str,
     size: int,
-    field: dict[str, Any],
+    field: dict[str, Entered],
     options: argparse.Namespace,
     device: torch.device,
     referee: dist.ProcessGroup,
-) -> list[dict[str, Any]]:
+) -> list[report.Row]:
     """`size` is as nccl-tests counts it: the larger of a rank's input and output."""
     count, whole = dist.get_world_size(), collective in ("all_reduce", "broadcast")
     rows = (1 if device.type == "cpu" else 128) * (1 if whole else count)
     size = max(1, size // (4 * rows)) * 4 * rows
+    if device.type == "neuron":
+        torch.compiler.reset()  # Dynamo keeps only a few graphs of one function.
     turns, wrong = {}, {}
     for name, entrant in field.items():
         for form, errors in entrant.enter(collective, rows, size, options.traffic).items():
             dist.all_reduce(total := torch.tensor(errors), group=referee)
             turns[name, form], wrong[name, form] = entrant.turn_of(form), int(total)
-    route = explain(field["ours"].x, collective=collective).route if "ours" in field else None
+    ours = field.get("ours")
+    route = explain(ours.x, collective=collective).route if isinstance(ours, Entrant) else None
     bus = {"all_reduce": 2 * (count - 1) / count, "broadcast": 1}.get(
         collective, (count - 1) / count
     )

@@ -1,8 +1,10 @@
 """`bench --plot`: latency and bus bandwidth against size, one line per contender."""
 
+from collections.abc import Callable
+
 from matplotlib.figure import Figure
 
-from .report import Results, size_text, title
+from .report import Results, Row, size_text, title
 
 _STYLES = {
     "ours": ("all_reduce_hbm", "#d55e00", "o-"),
@@ -13,6 +15,10 @@ _STYLES = {
     "openmpi": ("Open MPI", "#009e73", "^-"),
     "framework": ("torch.distributed", "#7f7f7f", "D-"),
     "copy": ("a local copy", "#000000", ":"),
+}
+_PANELS: dict[str, Callable[[Row], float]] = {
+    "median latency (µs), lower is better": lambda row: row["time_us"],
+    "bus bandwidth (GB/s), higher is better": lambda row: row["busbw_gbs"],
 }
 
 
@@ -28,14 +34,11 @@ def draw(results: Results, path: str) -> None:
         rows.sort(key=lambda row: row["size"])
         sizes = sorted({row["size"] for row in rows})
         latency.set_yscale("log")
-        for axes, key, label in (
-            (latency, "time_us", "median latency (µs), lower is better"),
-            (bandwidth, "busbw_gbs", "bus bandwidth (GB/s), higher is better"),
-        ):
+        for axes, (label, figure_of) in zip((latency, bandwidth), _PANELS.items(), strict=True):
             for name, (legend, colour, style) in _STYLES.items():
-                points = [(row["size"], row[key]) for row in rows if row["contender"] == name]
+                points = [(row["size"], figure_of(row)) for row in rows if row["contender"] == name]
                 if points and (name != "copy" or axes is latency):
-                    lines[legend] = axes.plot(*zip(*points, strict=True), style, color=colour)[0]
+                    (lines[legend],) = axes.plot(*zip(*points, strict=True), style, color=colour)
             axes.set_xscale("log", base=2)
             axes.set_xticks(sizes, map(size_text, sizes), fontsize=8)
             axes.set(title=", ".join(case), ylabel=label)

@@ -1,7 +1,8 @@
 """Each contender's way to run a collective, as a function of no arguments that returns the result.
 
 There are two *forms*. "Out of place" returns a new tensor, so allocating it is timed. "In place"
-writes to memory that exists: the input for all_reduce and broadcast, else a given output.
+writes to memory that exists: the input for all_reduce and broadcast, else a given output. On
+Trainium there is a third: the first one in a compiled graph, where a copy of the input is free.
 """
 
 import contextlib
@@ -11,7 +12,7 @@ import secrets
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -19,16 +20,30 @@ from torch import Tensor
 
 from .. import collectives
 from . import cases
+from .report import COMPILED
 from .timing import Turn, turn_of
 
-FORMS = ("out of place", "in place")
 _VLLM_LIBRARY = "_C"  # The name under which it registers its operators.
 
 # torch 2.13 renamed these two.
 all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
-Runs = tuple[Callable[[], Tensor] | None, ...]  # One for each form.
+
+class Runs(NamedTuple):
+    """None is for a form that the contender lacks."""
+
+    out_of_place: Callable[[], Tensor] | None = None
+    in_place: Callable[[], Tensor] | None = None
+
+
+class Entered(Protocol):
+    """An `Entrant`, here or in another process."""
+
+    def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]: ...
+    def turn_of(self, form: str) -> Turn: ...
+
+
 Contender = Callable[[str, Tensor, Tensor], Runs]  # (collective, input, where "in place" writes)
 
 
@@ -36,10 +51,17 @@ class Entrant:
     """One rank of a contender."""
 
     def __init__(
-        self, contender: Contender, rank: int, count: int, dtype: str, device: torch.device
+        self,
+        contender: Contender,
+        rank: int,
+        count: int,
+        dtype: str,
+        device: torch.device,
+        compiles: bool = False,
     ) -> None:
         self._contender, self._rank, self._count = contender, rank, count
         self._dtype, self._device = getattr(torch, dtype), device
+        self._compiles = compiles
         self._runs: dict[str, Callable[[], Tensor]] = {}
 
     def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]:
@@ -49,8 +71,16 @@ class Entrant:
         expected = cases.answer(collective, self._rank, count, shape, self._dtype)
         self.x = x = cases.sample(self._rank, shape, self._dtype).to(self._device)
         given = x if collective in ("all_reduce", "broadcast") else x.new_empty(expected.shape)
-        runs = zip(FORMS, self._contender(collective, x, given), strict=True)
-        self._runs = {form: _in_traffic(r, x, given) if traffic else r for form, r in runs if r}
+        new, in_place = self._contender(collective, x, given)
+        runs = {"out of place": new, "in place": in_place}
+        if new and self._compiles and collective != "broadcast":  # That has no kernel.
+            compiled = torch.compile(new, backend="neuron", dynamic=False, fullgraph=True)
+            runs = {COMPILED: compiled, **runs}  # "In place" is checked last, as it spoils `x`.
+        self._runs = {
+            form: _in_traffic(run, x, given) if traffic else run
+            for form, run in runs.items()
+            if run
+        }
         if self._contender is local_copy:
             return dict.fromkeys(self._runs, 0)
         return {form: int((run().cpu() != expected).sum()) for form, run in self._runs.items()}
@@ -62,31 +92,41 @@ class Entrant:
 def _in_traffic(run: Callable[[], Tensor], x: Tensor, like: Tensor) -> Callable[[], Tensor]:
     """A producer writes the input before each call, and a consumer reads the result after it."""
     source, sink = x.clone(), torch.empty_like(like)
-    return lambda: (x.copy_(source), sink.copy_(run()))[1]
+
+    def in_traffic() -> Tensor:
+        x.copy_(source)
+        return sink.copy_(run())
+
+    return in_traffic
 
 
 def ours(collective: str, x: Tensor, given: Tensor) -> Runs:
     function = getattr(collectives, collective)
     if collective == "broadcast":
-        return lambda: function(x, 0), lambda: function(x, 0, out=given)
-    return lambda: function(x), lambda: function(x, out=given)
+        return Runs(lambda: function(x, 0), lambda: function(x, 0, out=given))
+    return Runs(lambda: function(x), lambda: function(x, out=given))
 
 
 def through(group: dist.ProcessGroup | None, out_of_place: bool = True) -> Contender:
     """torch.distributed's own functions on `group`."""
 
     def contender(collective: str, x: Tensor, given: Tensor) -> Runs:
-        functions: dict[str, Callable[[Tensor], Any]] = {
-            "all_reduce": lambda out: dist.all_reduce(out, group=group) or out,
-            "broadcast": lambda out: dist.broadcast(out, 0, group) or out,
-            "all_gather": lambda out: all_gather_single(out, x, group) or out,
-            "reduce_scatter": lambda out: reduce_scatter_single(out, x, group=group) or out,
-            "all_to_all": lambda out: dist.all_to_all_single(out, x, group=group) or out,
+        functions: dict[str, Callable[[Tensor], object]] = {
+            "all_reduce": lambda out: dist.all_reduce(out, group=group),
+            "broadcast": lambda out: dist.broadcast(out, 0, group),
+            "all_gather": lambda out: all_gather_single(out, x, group),
+            "reduce_scatter": lambda out: reduce_scatter_single(out, x, group=group),
+            "all_to_all": lambda out: dist.all_to_all_single(out, x, group=group),
         }
-        function = functions[collective]
+        call = functions[collective]
+
+        def function(out: Tensor) -> Tensor:
+            call(out)
+            return out
+
         copies = collective == "all_reduce" or (collective == "broadcast" and dist.get_rank() == 0)
         new = x.clone if copies else lambda: torch.empty_like(given)
-        return (lambda: function(new())) if out_of_place else None, lambda: function(given)
+        return Runs((lambda: function(new())) if out_of_place else None, lambda: function(given))
 
     return contender
 
@@ -94,7 +134,7 @@ def through(group: dist.ProcessGroup | None, out_of_place: bool = True) -> Conte
 def local_copy(collective: str, x: Tensor, given: Tensor) -> Runs:
     """Not a collective: the time that this machine takes to copy the result."""
     source = torch.ones_like(given)
-    return None, lambda: given.copy_(source)
+    return Runs(in_place=lambda: given.copy_(source))
 
 
 def vllm_problem(size: int) -> str | None:
@@ -105,18 +145,14 @@ def vllm_problem(size: int) -> str | None:
         return f"vLLM's kernel takes 2, 3, 4 or 8 ranks, not {size}"
     with contextlib.redirect_stdout(sys.stderr):
         importlib.import_module("vllm.platforms").current_platform.import_kernels()
-    if not hasattr(_vllm_operators(), "init_shm_manager"):
+    if not hasattr(getattr(torch.ops, _VLLM_LIBRARY), "init_shm_manager"):
         return "this vLLM has no shared-memory kernel: on x86 it needs a CPU build and AVX-512"
     return None
 
 
-def _vllm_operators() -> Any:
-    return getattr(torch.ops, _VLLM_LIBRARY)
-
-
 def vllm(referee: dist.ProcessGroup) -> Contender:
     """Set up as vLLM does it, and called without its communicator's Python."""
-    operators, name = _vllm_operators(), [f"all_reduce_hbm-{secrets.token_hex(8)}"]
+    operators, name = getattr(torch.ops, _VLLM_LIBRARY), [f"all_reduce_hbm-{secrets.token_hex(8)}"]
     dist.broadcast_object_list(name, 0, referee)
     dist.all_reduce(threads := torch.tensor(torch.get_num_threads()), dist.ReduceOp.MIN, referee)
     try:
@@ -132,13 +168,13 @@ def vllm(referee: dist.ProcessGroup) -> Contender:
 
     def contender(collective: str, x: Tensor, given: Tensor) -> Runs:
         if collective == "all_reduce":
-            return lambda: reduce(handle, y := x.clone()) or y, lambda: reduce(handle, x) or x
+            return Runs(lambda: reduce(handle, y := x.clone()) or y, lambda: reduce(handle, x) or x)
         if collective == "all_gather":
-            return (
+            return Runs(
                 lambda: gather(handle, x, y := torch.empty_like(given)) or y,
                 lambda: gather(handle, x, given) or given,
             )
-        return None, None
+        return Runs()
 
     return contender
 
@@ -164,6 +200,6 @@ def deepspeed(referee: dist.ProcessGroup) -> Contender:
     in_place = torch.ops.deepspeed.inference_all_reduce_.default
 
     def contender(collective: str, x: Tensor, given: Tensor) -> Runs:
-        return (lambda: new(x), lambda: in_place(x)) if collective == "all_reduce" else (None, None)
+        return Runs(lambda: new(x), lambda: in_place(x)) if collective == "all_reduce" else Runs()
 
     return contender

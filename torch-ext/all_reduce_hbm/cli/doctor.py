@@ -1,7 +1,6 @@
 """`doctor`: whether it will be fast here, and if not, why."""
 
 import argparse
-import importlib.metadata
 import json
 import os
 import platform
@@ -10,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from ..backend import misfit
 from ..core.settings import PREFIX, Settings, read_settings
 from ..launch import launcher
 from ..routes.base import Call
@@ -17,7 +17,7 @@ from ..routes.neuron import route as neuron
 from ..routes.neuron import setup as neuron_setup
 from ..routes.shm import native, placement
 from ..routes.shm.segment import Mailbox, Segment
-from . import machine, ranks
+from . import libraries, machine, ranks
 from .findings import Finding, as_text
 from .selftest import examine_group
 
@@ -49,7 +49,8 @@ def run(options: argparse.Namespace, arguments: Sequence[str]) -> int:
         if launcher():  # First: a Neuron runtime must not be touched before the group starts.
             deadline = options.deadline or (1800 if hasattr(torch, "neuron") else 60)
             group, speaking = examine_group(deadline)
-        findings = [*_system(), *_neuron(), *_routes(settings), *group]
+        findings = [*_system(), *_neuron(), *_routes(settings)]
+        findings += [*libraries.ranges(), *libraries.decoding(settings), *group]
         if options.neuron and not any(finding.value == "nki" for finding in group):
             cure = "mend what is above, and run on two or more NeuronCores of one Trainium host"
             findings.append(Finding("Self-test", "kernels", "none served a call", "fail", cure))
@@ -101,14 +102,14 @@ def _neuron() -> Iterator[Finding]:
             yield Finding("Neuron", package, "not installed; only Trainium needs it")
     if not present:
         yield Finding("Neuron", "platform", "torch has no neuron device")
-    elif "problem" in (card := neuron_setup.card(None)):
+    elif (found := neuron_setup.examine(None)).problem:
         cure = "mend the packages above, and check the driver with neuron-ls"
-        yield Finding("Neuron", "runtime", card["problem"], "fail", cure)
+        yield Finding("Neuron", "runtime", found.problem, "fail", cure)
     else:
         yield Finding("Neuron", "neuronx-cc", _version("neuronx-cc"))
-        yield Finding("Neuron", "kernels", ", ".join(card["kernels"]))
-        yield Finding("Neuron", "platform", card["platform"])
-        yield Finding("Neuron", "LNC", str(card["lnc"]))
+        yield Finding("Neuron", "kernels", ", ".join(found.kernels))
+        yield Finding("Neuron", "platform", found.platform)
+        yield Finding("Neuron", "LNC", str(found.lnc))
 
 
 def _routes(settings: Settings) -> Iterator[Finding]:
@@ -121,6 +122,9 @@ def _routes(settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("Routes", "CPU, one host", "shm")
         yield Finding("Routes", "CPU, several hosts", "staged")
+    if problem := misfit():
+        cure = "the package's own collectives keep their speed"
+        yield Finding("Routes", 'the "shm" backend', f"gloo: {problem}", "warn", cure)
     route = neuron.NeuronRoute(4, 4, 2, {*neuron.wrapped}, ((0, 1, 2, 3),), settings.nki_max_bytes)
     for name, shape, retile in _NEURON_CASES if neuron.wrapped else ():
         refusal = route.refusal(Call("all_reduce", retile=retile), shape, torch.bfloat16)
@@ -138,7 +142,4 @@ def _segment_problem() -> str | None:
 
 
 def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "of unknown version"
+    return libraries.installed_version(package) or "of unknown version"

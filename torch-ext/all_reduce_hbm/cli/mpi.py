@@ -5,7 +5,6 @@ A rank's *deputy* runs on the rank's cores, and only while the rank sleeps in wa
 
 import atexit
 import contextlib
-import functools
 import importlib.util
 import json
 import os
@@ -13,15 +12,16 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from . import contenders, machine, ranks
+from .contenders import Runs
 from .timing import Turn
 
 
@@ -46,8 +46,7 @@ class Deputy:
 
     def __init__(self, words: list[str], referee: dist.ProcessGroup) -> None:
         with Listener() as listener:
-            places: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(places, (listener.address, machine.cores()), referee)
+            places = ranks.from_all((listener.address, machine.cores()), referee)
             if dist.get_rank() == 0:
                 program = [sys.executable, "-m", __name__, json.dumps(places)]
                 command = [*words, "-n", str(len(places)), *program]
@@ -55,15 +54,16 @@ class Deputy:
             self._pipe = listener.accept()
         atexit.register(self._pipe.close)
 
-    def enter(self, *case: Any) -> dict[str, int]:
-        return self._ask("enter", *case)
+    def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]:
+        self._pipe.send(("enter", (collective, rows, size, traffic)))
+        return self._pipe.recv()
 
     def turn_of(self, form: str) -> Turn:
-        return functools.partial(self._ask, "turn", form)
+        def turn(calls: int) -> list[float]:
+            self._pipe.send(("turn", (form, calls)))
+            return self._pipe.recv()
 
-    def _ask(self, *message: Any) -> Any:
-        self._pipe.send(message)
-        return self._pipe.recv()
+        return turn
 
 
 def _run_deputies(command: list[str]) -> None:
@@ -76,22 +76,25 @@ def _run_deputies(command: list[str]) -> None:
         os._exit(status)
 
 
-def _through(world: Any, in_place: Any, collective: str, x: Tensor, given: Tensor) -> Any:
+def _through_mpi(collective: str, x: Tensor, given: Tensor) -> Runs:
+    from mpi4py import MPI
     from numpy import empty
 
+    world = MPI.COMM_WORLD
     array, given_array, wrap = x.numpy(), given.numpy(), torch.from_numpy
     shape, dtype = given_array.shape, array.dtype
     if collective == "broadcast":
         new = array.copy if world.rank == 0 else lambda: empty(shape, dtype)
-        return lambda: world.Bcast(out := new()) or wrap(out), lambda: world.Bcast(array) or x
+        send: Callable[..., Tensor | None] = world.Bcast
+        return Runs(lambda: send(out := new()) or wrap(out), lambda: send(array) or x)
     function = {
         "all_reduce": world.Allreduce,
         "all_gather": world.Allgather,
         "reduce_scatter": world.Reduce_scatter_block,
         "all_to_all": world.Alltoall,
     }[collective]
-    source = in_place if collective == "all_reduce" else array
-    return (
+    source = MPI.IN_PLACE if collective == "all_reduce" else array
+    return Runs(
         lambda: function(array, out := empty(shape, dtype)) or wrap(out),
         lambda: function(source, given_array) or given,
     )
@@ -104,15 +107,17 @@ def _serve() -> None:
     world = MPI.COMM_WORLD
     address, cores = json.loads(sys.argv[1])[world.rank]
     os.sched_setaffinity(0, cores)
-    contender = functools.partial(_through, world, MPI.IN_PLACE)
-    entrant = contenders.Entrant(contender, world.rank, world.size, "float32", torch.device("cpu"))
+    entrant = contenders.Entrant(
+        _through_mpi, world.rank, world.size, "float32", torch.device("cpu")
+    )
     with Client(address) as pipe, contextlib.suppress(EOFError):
         while True:
-            method, *given = pipe.recv()
-            answer = (
-                entrant.enter(*given) if method == "enter" else entrant.turn_of(given[0])(given[1])
-            )
-            pipe.send(answer)
+            request, arguments = pipe.recv()
+            if request == "enter":
+                pipe.send(entrant.enter(*arguments))
+            else:
+                form, calls = arguments
+                pipe.send(entrant.turn_of(form)(calls))
 
 
 if __name__ == "__main__":

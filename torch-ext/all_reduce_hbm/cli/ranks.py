@@ -4,14 +4,17 @@ import os
 import subprocess
 import sys
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from ..launch import init_process_group
 from . import machine
+
+_Value = TypeVar("_Value")
 
 # Tools such as ninja and mpirun sit beside the interpreter, also in a venv that is not activated.
 TOOL_PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
@@ -40,13 +43,24 @@ def unbind() -> None:
         os.environ.pop(name, None)
 
 
-def join(**options: Any) -> torch.device:
+def join(timeout: timedelta | None = None) -> torch.device:
     """Initialise torch.distributed, and return this rank's device."""
     if sys.stdout is sys.__stdout__:  # torch 2.10's gloo would print into the report.
         sys.stdout = os.fdopen(os.dup(1), "w")
         os.dup2(2, 1)
-    init_process_group(**options)
+    init_process_group(timeout=timeout)
     return torch.device({"neuron": "neuron", "nccl": "cuda"}.get(dist.get_backend(), "cpu"))
+
+
+def gloo_group(timeout: timedelta | None = None) -> dist.ProcessGroup:
+    """A new group of all ranks, on gloo."""
+    return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+
+
+def from_all(value: _Value, group: dist.ProcessGroup) -> list[_Value]:
+    values = [value] * dist.get_world_size()
+    dist.all_gather_object(values, value, group)
+    return values
 
 
 def pin() -> None:

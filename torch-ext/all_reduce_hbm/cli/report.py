@@ -1,19 +1,60 @@
-"""Compares `bench`'s contenders, and lays them out as text."""
+"""Compares `bench`'s contenders, and lays them out as text. `--json` prints `Results` as it is."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypedDict
 
-Results = dict[str, Any]
+from ..core.settings import PREFIX
 
 KIB, MIB = 1 << 10, 1 << 20
 PEERS = ("vllm", "deepspeed", "intelmpi", "openmpi", "framework")
-COLUMNS = {
-    "time_us": "time (us)",
-    "p99_us": "p99 (us)",
-    "algbw_gbs": "algbw (GB/s)",
-    "busbw_gbs": "busbw (GB/s)",
-}
+COMPILED = "compiled"  # The form that only Trainium has. The others are eager.
+HEADINGS = "time (us)", "p99 (us)", "algbw (GB/s)", "busbw (GB/s)", "#wrong"
+
+
+class Entry(TypedDict):
+    collective: str
+    form: str
+    size: int
+    contender: str
+
+
+class Row(Entry):
+    route: str | None  # Only ours has one.
+    time_us: float
+    p99_us: float
+    algbw_gbs: float
+    busbw_gbs: float
+    wrong: int
+
+
+class Lead(Entry):
+    """How many times faster we are than the fastest peer."""
+
+    rival: str
+    speedup: float
+
+
+class Measured(TypedDict):
+    machine: str
+    ranks: int
+    threads: int
+    device: str
+    dtype: str
+    traffic: bool
+    rows: list[Row]
+
+
+class Results(Measured):
+    verdicts: list[Lead]
+    framework_catches_up_at: dict[str, int | None]  # In eager calls, for each collective.
+    advice: list[str]  # Whether our route or the framework won, and what to set.
+
+
+class _Case(NamedTuple):
+    collective: str
+    form: str
+    size: int
 
 
 def size_text(size: int) -> str:
@@ -23,23 +64,66 @@ def size_text(size: int) -> str:
     return f"{size} B"
 
 
-def add_verdicts(results: Results) -> None:
-    """Add how many times faster we are than the fastest peer."""
-    verdicts = results["verdicts"] = []
-    for (collective, form, size), rows in _by_case(results):
-        times = {row["contender"]: row["time_us"] for row in rows}
+def judged(measured: Measured) -> Results:
+    rows, leads, catches_up, advice = measured["rows"], list[Lead](), {}, []
+    for (collective, form, size), group in _by_case(rows):
+        times = {row["contender"]: row["time_us"] for row in group}
         rival = min((name for name in PEERS if name in times), key=times.__getitem__, default="")
         if rival and "ours" in times:
-            case = {"collective": collective, "form": form, "size": size, "contender": "ours"}
-            verdicts.append({**case, "rival": rival, "speedup": times[rival] / times["ours"]})
-    if results["device"] != "cpu":
-        results["framework_catches_up_at"] = {
-            collective: _catch_up(verdicts, collective)
-            for collective in dict.fromkeys(row["collective"] for row in results["rows"])
-        }
+            entry = Entry(collective=collective, form=form, size=size, contender="ours")
+            leads.append({**entry, "rival": rival, "speedup": times[rival] / times["ours"]})
+    for collective in dict.fromkeys(row["collective"] for row in rows):
+        for mode in ("eager", COMPILED):
+            same = [row for row in rows if row["collective"] == collective and _mode(row) == mode]
+            if mode == "eager":
+                catches_up[collective] = _catch_up(_speedups(same))
+            if _speedups(same):
+                advice.append(f"{collective}, {mode}: {_advice(same)}")
+    return {**measured, "verdicts": leads, "framework_catches_up_at": catches_up, "advice": advice}
 
 
-def title(results: Results) -> str:
+def _mode(row: Row) -> str:
+    return COMPILED if row["form"] == COMPILED else "eager"
+
+
+def _speedups(rows: Sequence[Row]) -> dict[int, float]:
+    """Ours over the framework at each size, each in its best form, so that neither must copy."""
+    best: dict[tuple[str, int], float] = {}
+    for row in sorted(rows, key=lambda row: -row["time_us"]):
+        best[row["contender"], row["size"]] = row["time_us"]
+    return {
+        size: best["framework", size] / best["ours", size]
+        for size in sorted({row["size"] for row in rows})
+        if ("ours", size) in best and ("framework", size) in best
+    }
+
+
+def _catch_up(speedups: dict[int, float]) -> int | None:
+    """The size from which on we are never ahead."""
+    behind = itertools.takewhile(lambda size: speedups[size] <= 1, reversed(speedups))
+    return min(behind, default=None)
+
+
+def _advice(rows: Sequence[Row]) -> str:
+    if any(row["wrong"] for row in rows):
+        return "no verdict, since some results were wrong."
+    routes = {row["size"]: row["route"] for row in rows if row["route"] not in (None, "dist")}
+    if not (speedups := _speedups([row for row in rows if row["size"] in routes])):
+        return "our calls went through the framework too, so there is nothing to choose."
+    route, end = routes[min(speedups)], _catch_up(speedups)
+    span = f"{min(speedups.values()):.2f}x to {max(speedups.values()):.2f}x"
+    if not (lost := [size_text(size) for size, speedup in speedups.items() if speedup <= 1]):
+        return f"{route} won at every size, with {span} the framework's speed. Keep the defaults."
+    if len(lost) == len(speedups):
+        text = f"the framework won at every size; {route} had {span} its speed."
+        return f"{text} Set {PREFIX}ROUTE=dist."
+    text = f"{route} won except at {', '.join(lost)}, with {span} the framework's speed."
+    if end and route == "nki":
+        return f"{text} Set {PREFIX}NKI_MAX_BYTES={end}."
+    return f"{text} Set {PREFIX}ROUTE=dist only if most of your calls have such a size."
+
+
+def title(results: Measured) -> str:
     threads = f"{results['threads']} thread{'s' * (results['threads'] > 1)}"
     return f"{results['ranks']} ranks of {threads}, {results['dtype']}, {results['machine']}"
 
@@ -48,38 +132,27 @@ def table(results: Results) -> str:
     lines = [f"# {title(results)}"]
     notes = {_case(v): f"  {v['speedup']:.2f}x {v['rival']}" for v in results["verdicts"]}
     heading = None
-    for case, rows in _by_case(results):
-        if heading != case[:2]:
-            heading = case[:2]
-            lines += [
-                "\n" + ", ".join(heading),
-                _line("size", "contender", *COLUMNS.values(), "#wrong"),
-            ]
+    for case, rows in _by_case(results["rows"]):
+        if heading != (heading := f"\n{case.collective}, {case.form}"):
+            lines += [heading, _line("size", "contender", *HEADINGS)]
         for row in rows:
             name = f"ours ({row['route']})" if row["route"] else row["contender"]
-            figures = (f"{row[key]:.2f}" for key in COLUMNS)
+            figures = row["time_us"], row["p99_us"], row["algbw_gbs"], row["busbw_gbs"]
+            texts = *(f"{figure:.2f}" for figure in figures), str(row["wrong"])
             note = notes.get(case, "") if row["route"] else ""
-            lines.append(_line(size_text(row["size"]), name, *figures, str(row["wrong"])) + note)
-    for collective, size in results.get("framework_catches_up_at", {}).items():
-        where = f"catches up at {size_text(size)}" if size else "does not catch up at these sizes"
-        lines.append(f"\n{collective}: the framework {where}")
+            lines.append(_line(size_text(row["size"]), name, *texts) + note)
+    if results["advice"]:
+        lines += ["\nThe verdict for this machine", *results["advice"]]
     return "\n".join(lines)
 
 
-def _catch_up(verdicts: list[dict[str, Any]], collective: str) -> int | None:
-    """The size from which on we are never ahead."""
-    ours = [v for v in verdicts if (v["collective"], v["form"]) == (collective, "out of place")]
-    behind = list(itertools.takewhile(lambda verdict: verdict["speedup"] <= 1, reversed(ours)))
-    return behind[-1]["size"] if behind else None
+def _case(entry: Entry) -> _Case:
+    return _Case(entry["collective"], entry["form"], entry["size"])
 
 
-def _case(row: dict[str, Any]) -> tuple[str, str, int]:
-    return row["collective"], row["form"], row["size"]
-
-
-def _by_case(results: Results) -> Iterator[tuple[tuple[str, str, int], list[dict[str, Any]]]]:
-    for key, rows in itertools.groupby(sorted(results["rows"], key=_case), _case):
-        yield key, list(rows)
+def _by_case(rows: Sequence[Row]) -> Iterator[tuple[_Case, list[Row]]]:
+    for key, group in itertools.groupby(sorted(rows, key=_case), _case):
+        yield key, list(group)
 
 
 def _line(size: str, name: str, *figures: str) -> str:

@@ -4,9 +4,9 @@ import faulthandler
 import os
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,15 @@ from . import cases, machine, ranks
 from .findings import Finding
 
 
+class _Seat(NamedTuple):
+    """Where a rank runs."""
+
+    host: str
+    cores: list[int]
+    nodes: list[int]
+    threads: int
+
+
 def examine_group(deadline: int) -> tuple[list[Finding], bool]:
     """Return the findings, and whether this rank should print them."""
     # A device's collective may ignore timeouts. Then this shows where it hung, and exits with 1.
@@ -27,7 +36,7 @@ def examine_group(deadline: int) -> tuple[list[Finding], bool]:
     try:
         timeout = timedelta(seconds=deadline)
         device = ranks.join(timeout=timeout)
-        referee = dist.new_group(backend="gloo", timeout=timeout)
+        referee = ranks.gloo_group(timeout)
         findings.extend(_topology(referee))
         for finding in _self_test(device, referee):
             findings.append(finding)  # One by one, so that those before an error are kept.
@@ -44,24 +53,21 @@ def examine_group(deadline: int) -> tuple[list[Finding], bool]:
 
 
 def _topology(referee: dist.ProcessGroup) -> Iterator[Finding]:
-    mine = {
-        "host": socket.gethostname(),
-        "cores": machine.cores(),
-        "nodes": machine.numa_nodes(),
-        "threads": torch.get_num_threads(),
-    }
-    places = _from_all(mine, referee)
-    hosts = communicator_of(members_of(None)).agreement().hosts if len(places) > 1 else []
-    lanes = _from_all(_lanes() if hosts else 0, referee)
-    names = dict.fromkeys(place["host"] for place in places)
-    by_name = [[r for r, place in enumerate(places) if place["host"] == name] for name in names]
+    mine = _Seat(
+        socket.gethostname(), machine.cores(), machine.numa_nodes(), torch.get_num_threads()
+    )
+    seats = ranks.from_all(mine, referee)
+    hosts = communicator_of(members_of(None)).agreement().hosts if len(seats) > 1 else []
+    lanes = ranks.from_all(_lanes() if hosts else 0, referee)
+    names = dict.fromkeys(seat.host for seat in seats)
+    by_name = [[r for r, seat in enumerate(seats) if seat.host == name] for name in names]
     for host in hosts or by_name:
         sharing = ", sharing memory" if hosts and len(host) > 1 else ""
-        yield Finding("Topology", places[host[0]]["host"], name_ranks(host) + sharing)
+        yield Finding("Topology", seats[host[0]].host, name_ranks(host) + sharing)
         for rank in host:
-            yield _place(rank, lanes[rank], **places[rank])
-        owned = [core for rank in host for core in places[rank]["cores"]]
-        threads = sum(places[rank]["threads"] for rank in host)
+            yield _describe(rank, lanes[rank], seats[rank])
+        owned = [core for rank in host for core in seats[rank].cores]
+        threads = sum(seats[rank].threads for rank in host)
         if threads > len(set(owned)):
             text = f"{threads} threads on {len(set(owned))} cores"
             cure = "start fewer ranks, or lower OMP_NUM_THREADS"
@@ -75,35 +81,38 @@ def _lanes() -> int:
     """The threads that the engine really gives to a large call, or 0 if this rank has none."""
     collectives.all_reduce(torch.zeros(1 << 20, device="cpu"))
     shm = communicator_of(members_of(None)).agreement().shm
-    return shm.engine.usage()[1] if shm else 0
+    if not shm:
+        return 0
+    _, lanes, *_ = shm.engine.usage()
+    return lanes
 
 
-def _place(
-    rank: int, lanes: int, host: str, cores: list[int], nodes: list[int], threads: int
-) -> Finding:
-    text = f"cores {machine.as_ranges(cores)}, NUMA nodes {machine.as_ranges(nodes)}"
-    text += f", threads {threads}" + (f", {lanes} in the engine" if lanes else "")
-    cure = "bind it to one NUMA node, as with numactl" if len(nodes) > 1 else None
+def _describe(rank: int, lanes: int, seat: _Seat) -> Finding:
+    text = f"cores {machine.as_ranges(seat.cores)}, NUMA nodes {machine.as_ranges(seat.nodes)}"
+    text += f", threads {seat.threads}" + (f", {lanes} in the engine" if lanes else "")
+    cure = "bind it to one NUMA node, as with numactl" if len(seat.nodes) > 1 else None
     return Finding("Topology", f"  rank {rank}", text, "warn" if cure else "ok", cure)
 
 
 def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Finding]:
     rank, size = dist.get_rank(), dist.get_world_size()
-    tests: list[tuple[str, tuple[int, ...], torch.dtype, dict[str, Any]]] = [
+    tests: list[tuple[str, tuple[int, ...], torch.dtype, dict[str, int]]] = [
         (collective, (128 * size, 1024), dtype, {"src": 0} if collective == "broadcast" else {})
         for collective in cases.COLLECTIVES
         for dtype in (torch.bfloat16, torch.float32)
     ]
-    tests += [("all_reduce", (1, 4096), torch.bfloat16, more) for more in ({}, {"retile": True})]
+    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {}))
+    tests.append(("all_reduce", (1, 4096), torch.bfloat16, {"retile": True}))
     if device.type == "neuron":
         tests += [("all_gather", (rows, 512), torch.bfloat16, {"dim": 1}) for rows in (8, 256)]
+    explain: Callable[..., tuple[str, str]] = collectives.explain
     for collective, shape, dtype, options in tests:
         x = cases.sample(rank, shape, dtype).to(device)
-        route, reason = collectives.explain(x, collective=collective, **options)
+        route, reason = explain(x, collective=collective, **options)
         result = getattr(collectives, collective)(x, **options).cpu()
         result = torch.cat(result.chunk(size, 1)) if "dim" in options else result
         wrong = int((result != cases.answer(collective, rank, size, shape, dtype)).sum())
-        wrong = sum(_from_all(wrong, referee))
+        wrong = sum(ranks.from_all(wrong, referee))
         name = f"{collective} {list(shape)} {str(dtype).removeprefix('torch.')}"
         name += " retile" * ("retile" in options) + " dim=1" * ("dim" in options)
         if wrong:
@@ -111,9 +120,3 @@ def _self_test(device: torch.device, referee: dist.ProcessGroup) -> Iterator[Fin
             yield Finding("Self-test", name, f"{route}: {wrong} wrong elements", "fail", cure)
         else:
             yield Finding("Self-test", name, f"dist: {reason}" if route == "dist" else route)
-
-
-def _from_all(value: Any, referee: dist.ProcessGroup) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, referee)
-    return values

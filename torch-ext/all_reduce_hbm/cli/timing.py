@@ -33,7 +33,7 @@ def race(
     """All ranks call this. `referee` is a gloo group of theirs that is not being timed."""
     calls = {}
     for name, turn in turns.items():
-        seconds = _slowest([min(turn(3))], referee)[0]
+        (seconds,) = _slowest([min(turn(3))], referee)
         calls[name] = max(1, min(2000, round(TURN_SECONDS / seconds)))
     taken: dict[_Name, list[list[float]]] = {name: [] for name in turns}
     for index in range(rounds):
@@ -50,8 +50,13 @@ def race(
 
 
 def turn_of(call: Callable[[], object], device: torch.device | None = None) -> Turn:
-    on_host = device is None or device.type == "cpu"
-    run = call if on_host else lambda: (call(), getattr(torch, device.type).synchronize())  # type: ignore[union-attr]
+    def waited_for() -> None:
+        call()
+        synchronize()
+
+    run = call
+    if device is not None and device.type != "cpu":
+        run, synchronize = waited_for, torch.get_device_module(device).synchronize
 
     def turn(calls: int) -> list[float]:
         run()  # Compiles, brings the ranks together, and its buffers into the caches.

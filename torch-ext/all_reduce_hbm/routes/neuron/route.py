@@ -6,8 +6,8 @@ trn2.py adds two optional kernels.
 
 import math
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 TILE_ROWS = 128  # Our own guard, which keeps to the shapes that nkilib tests.
 RETILE = "retile=True would reshape it to fit"
 
-wrapped: dict[str, Any] = {}  # By the kernel's name.
+wrapped: dict[str, Mapping[int, Run]] = {}  # By the kernel's name, and then by the LNC.
 
 
 def wrap_kernels() -> None:
@@ -69,18 +69,18 @@ class Kernel:
         self.wrapper = wrapped[name][lnc]
         self.launch: Run = self.wrapper if torch.compiler.is_compiling() else self._first_launch
 
-    def _first_launch(self, *arguments: Any) -> Tensor:
+    def _first_launch(self, x: Tensor, *rest: object) -> Tensor:
         """A new shape compiles in the background, and a failure would surface in a later call."""
         device = torch.get_device_module("neuron")
         device.synchronize()  # An earlier operation's failure is not this kernel's.
         try:
-            y = self.wrapper(*arguments)
+            y = self.wrapper(x, *rest)
             device.synchronize()
         except Exception as error:
-            shapes = " and ".join(str(list(x.shape)) for x in arguments if isinstance(x, Tensor))
+            shapes = " and ".join(str(list(a.shape)) for a in (x, *rest) if isinstance(a, Tensor))
             raise RuntimeError(
                 f"on rank {torch.distributed.get_rank()}, nkilib's {self.name} failed to compile "
-                f"or run for shape {shapes}, {arguments[0].dtype}, at LNC {self.lnc}. Set "
+                f"or run for shape {shapes}, {x.dtype}, at LNC {self.lnc}. Set "
                 f"ALL_REDUCE_HBM_{self.off} to do without it; `all-reduce-hbm doctor --neuron` "
                 f"shows whether the installation is at fault. Neuron said: {error}"
             ) from error
@@ -148,7 +148,7 @@ class NeuronRoute(Route):
             return "the tensor is empty"
         if elements * dtype.itemsize >= self.max_bytes or elements >= 2**31:
             return (
-                f"{elements * dtype.itemsize} bytes is too large for the kernel to be faster; the "
+                f"{elements * dtype.itemsize} bytes is too large for the kernel; the "
                 f"limit is ALL_REDUCE_HBM_NKI_MAX_BYTES ({self.max_bytes:.0f}), and 2^31 elements"
             )
         return None
@@ -172,12 +172,12 @@ def is_mesh(ranks: tuple[int, ...]) -> bool:
 
 
 def advise(reason: str) -> None:
-    """Given why a call missed the kernel, speak up once if that is cheap to mend."""
+    """Warn once if the reason why a call missed the kernel is one that `retile=True` mends."""
     if RETILE in reason:
         warn_once(
             f"an all_reduce whose rows are not a multiple of {TILE_ROWS}, as in a decode step, "
-            "goes through torch.distributed: about 900 us against the kernel's 145 us, by a third "
-            "party's timings. Pass retile=True to use the kernel, at one compile for each size."
+            "goes through torch.distributed. Pass retile=True to use the kernel; `all-reduce-hbm "
+            "bench` shows which of the two is faster on this machine."
         )
 
 

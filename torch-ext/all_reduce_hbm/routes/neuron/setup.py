@@ -4,7 +4,9 @@ import contextlib
 import importlib
 import os
 import sys
-from typing import Any
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -25,9 +27,24 @@ CURE = (
 )
 
 
-def card(group_name: str | None) -> dict[str, Any]:
+class Installation(NamedTuple):
+    """What one rank has. With a problem, the other fields say nothing."""
+
+    problem: str | None = None
+    platform: str = ""
+    lnc: int = 0
+    kernels: Sequence[str] = ()
+    partition: Sequence[list[int]] = ()  # The group and its siblings, if torch-neuronx knows them.
+
+
+def card(group_name: str | None) -> dict[str, object]:
+    """This rank's installation, as it is sent to the others."""
+    return examine(group_name)._asdict()
+
+
+def examine(group_name: str | None) -> Installation:
     if problems := [text for text in map(package_problem, PACKAGES) if text]:
-        return {"problem": ", and ".join(problems)}
+        return Installation(", and ".join(problems))
     try:
         from torch_neuronx.utils import get_logical_neuron_cores, get_platform_target
 
@@ -38,27 +55,33 @@ def card(group_name: str | None) -> dict[str, Any]:
             if platform.startswith("trn2"):
                 trn2.wrap_kernels()
     except Exception as error:  # The peers must hear of it too.
-        return {"problem": f"the Neuron runtime does not answer ({error!r})"}
+        return Installation(f"the Neuron runtime does not answer ({error!r})")
     if lnc not in (1, 2):
-        return {"problem": f"NEURON_LOGICAL_NC_CONFIG must be 1 or 2, but the runtime has {lnc}"}
-    kernels, partition = list(route.wrapped), _registered(group_name)
-    return {"platform": platform, "lnc": lnc, "kernels": kernels, "partition": partition}
+        return Installation(f"NEURON_LOGICAL_NC_CONFIG must be 1 or 2, but the runtime has {lnc}")
+    return Installation(None, platform, lnc, list(route.wrapped), _registered(group_name))
 
 
-def agree(ranks: tuple[int, ...], world: int, cards: list[Any], *options: Any) -> Route:
-    """`options` are the route's last fields."""
-    if problems := by_rank(ranks, [card.get("problem") for card in cards]):
+def agree(
+    ranks: tuple[int, ...],
+    world: int,
+    cards: Sequence[Mapping[str, object]],
+    max_bytes: float,
+    fuses: bool,
+) -> Route:
+    """The route for these ranks, of a world of that size. The last two are the user's settings."""
+    found = [Installation._make(card[name] for name in Installation._fields) for card in cards]
+    if problems := by_rank(ranks, [each.problem for each in found]):
         without = "Until then, ALL_REDUCE_HBM_ROUTE=dist runs without the kernels."
         raise ImportError(f"the nki route cannot run: {problems}. {CURE} {without}")
     if any(card["machine"] != cards[0]["machine"] for card in cards):
         return Off("the group spans hosts, where the kernels are untried")
-    if len(set(lncs := [card["lnc"] for card in cards])) > 1:
+    if len(set(lncs := [each.lnc for each in found])) > 1:
         return Off(f"the ranks differ in their LNC ({by_rank(ranks, lncs)})", warn_of_fallback)
-    partition = cards[0]["partition"]
-    known = list(ranks) in partition and all(card["partition"] == partition for card in cards)
+    partition = found[0].partition
+    known = list(ranks) in partition and all(each.partition == partition for each in found)
     registered = tuple(map(tuple, partition)) if known else ()
-    kernels = set.intersection(*(set(card["kernels"]) for card in cards))
-    return trn2.Trn2Route(len(ranks), world, lncs[0], kernels, registered, *options)
+    kernels = set.intersection(*(set(each.kernels) for each in found))
+    return trn2.Trn2Route(len(ranks), world, lncs[0], kernels, registered, max_bytes, fuses)
 
 
 def package_problem(package: str) -> str | None:
@@ -95,7 +118,7 @@ def _registered(group_name: str | None) -> list[list[int]]:
     return []
 
 
-def _imported(module: str) -> Any:
+def _imported(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
