@@ -2,16 +2,17 @@
 
     make bench-neuron MODEL=mistralai/Mistral-7B-v0.3
 
-Batch 1 in bf16, greedy, with a static cache. The first run of each contender compiles, and gives
-the logits that are compared. The figures are medians of the later runs. Beside our kernels, a few
-calls go to `dist`: those with which `generate` compares the ranks' prompts and results.
+Batch 1 in bf16, greedy, with a static cache: in eager steps, and then in compiled ones. The first
+run of each compiles, and gives the logits that are compared. The figures are medians of the later
+runs. Beside our kernels, a few calls go to `dist`: those with which `generate` compares the ranks'
+prompts and results. It ends with a verdict, and the setting to use if our kernels lost.
 """
 
 import argparse
 import functools
 import statistics
 import time
-from typing import Any
+from types import ModuleType
 
 import torch
 
@@ -29,11 +30,13 @@ class Clock(list[float]):
         pass
 
 
-def measure(options: argparse.Namespace, ar: Any, device: torch.device) -> contenders.Result:
+def measure(
+    options: argparse.Namespace, ar: ModuleType, device: torch.device
+) -> dict[str, contenders.Result]:
     from transformers import logging
 
     logging.disable_progress_bar()
-    model = ar.from_pretrained(options.model, retile=True, dtype=torch.bfloat16).to(device)
+    model = ar.from_pretrained(options.model, dtype=torch.bfloat16, device_map=device)
     seeded = torch.Generator().manual_seed(0)
     prompt = torch.randint(model.config.vocab_size, (1, options.prompt), generator=seeded)
     generate = functools.partial(
@@ -44,18 +47,22 @@ def measure(options: argparse.Namespace, ar: Any, device: torch.device) -> conte
         eos_token_id=None,
         do_sample=False,
         cache_implementation="static",
-        disable_compile=not options.compile,
     )
-    first = generate(output_logits=True, return_dict_in_generate=True)
-    waits, rates = [], []
-    for _ in range(options.runs):
-        start, clock = time.perf_counter(), Clock()
-        routes = contenders.calls_in(ar, functools.partial(generate, streamer=clock))
-        waits.append(clock[1] - start)
-        rates.append((len(clock) - 2) / (clock[-1] - clock[1]))
-    logits, tokens = torch.cat(first.logits).cpu(), first.sequences[0, options.prompt :].tolist()
-    figures = statistics.median(waits), statistics.median(rates)
-    return contenders.Result(*figures, routes, logits, tuple(tokens))
+    results = {}
+    for mode in options.modes or ("eager", "compiled"):
+        run = functools.partial(generate, disable_compile=mode == "eager")
+        first = run(output_logits=True, return_dict_in_generate=True)
+        waits, rates = [], []
+        for _ in range(options.runs):
+            start, clock = time.perf_counter(), Clock()
+            routes = contenders.calls_in(ar, functools.partial(run, streamer=clock))
+            _, *arrivals = clock
+            waits.append(arrivals[0] - start)
+            rates.append((len(arrivals) - 1) / (arrivals[-1] - arrivals[0]))
+        logits, tokens = torch.cat(first.logits).cpu(), first.sequences.cpu()[0, options.prompt :]
+        figures = statistics.median(waits), statistics.median(rates)
+        results[mode] = contenders.Result(*figures, routes, logits, tuple(tokens.tolist()))
+    return results
 
 
 def main() -> None:
@@ -64,13 +71,14 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=128, help="its length, in tokens")
     parser.add_argument("--tokens", type=int, default=64, help="how many to generate")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--compile", action="store_true", help="compile the decode step")
+    for flag, mode in (("--eager", "eager"), ("--compile", "compiled")):
+        only = f"time only {mode} steps"
+        parser.add_argument(flag, action="append_const", const=mode, dest="modes", help=only)
     parser.add_argument("--repo", help=hub.REPO_HELP)
     options = parser.parse_args()
     if options.prompt < 1 or options.tokens < 2 or options.runs < 1:
         parser.error("it needs a prompt, two tokens and one run at least")
-    steps = "compiled steps, whose calls are not counted" if options.compile else "eager steps"
-    title = f"{options.model}, {options.prompt} + {options.tokens} tokens, {steps}"
+    title = f"{options.model}, {options.prompt} + {options.tokens} tokens"
     contenders.compare(functools.partial(measure, options), options.repo, title)
 
 

@@ -1,16 +1,19 @@
 """Measures one piece of work on Trainium with each way of doing its collectives, and compares.
 
 torch-neuronx reads its variable once, and a NeuronCore serves one process at a time. So a rank
-never touches the device itself, but runs each contender in a process of its own.
+never touches the device itself, but runs each contender in a process of its own. All run the same
+model code. Those on `dist` sum in place, with no copy, as a user of `dist.all_reduce` would.
 """
 
 import multiprocessing
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,10 +21,11 @@ from torch import Tensor
 
 import hub
 
+OURS, BASELINE = "our kernels", "dist"
 THROUGH_DIST = {"ALL_REDUCE_HBM_ROUTE": "dist", "NEURON_DYN_NKI_COLLECTIVES": "0"}
 CONTENDERS = {
-    "our kernels": THROUGH_DIST | {"ALL_REDUCE_HBM_ROUTE": "auto"},
-    "dist": THROUGH_DIST,
+    OURS: THROUGH_DIST | {"ALL_REDUCE_HBM_ROUTE": "auto"},
+    BASELINE: THROUGH_DIST,
     "NEURON_DYN_NKI_COLLECTIVES=1": {
         **THROUGH_DIST,
         "NEURON_DYN_NKI_COLLECTIVES": "1",
@@ -43,48 +47,79 @@ class Result(NamedTuple):
     tokens: tuple[int, ...] = ()  # What each step chose, where that is the next one's input.
 
 
-Measure = Callable[[Any, torch.device], Result]
+Measure = Callable[
+    [ModuleType, torch.device], dict[str, Result]
+]  # For "eager", "compiled" or both.
 
 
-def calls_in(ar: Any, run: Callable[[], object]) -> dict[str, int]:
+def calls_in(ar: ModuleType, run: Callable[[], object]) -> dict[str, int]:
     before = ar.stats()
     run()
     return {name: now - before[name] for name, now in ar.stats().items() if now > before[name]}
 
 
 def compare(measure: Measure, repo: str | None, title: str) -> None:
-    """All ranks call. The first prints the table, and exits with an error if the outputs differ."""
+    """All ranks call. The first prints the table and a verdict, or exits if the outputs differ."""
     if hub.device_type() != "neuron":
         sys.exit("this torch has no neuron device; docs/trainium.md says what to install")
     if "RANK" not in os.environ:
         sys.exit("start it with torchrun --nproc-per-node 4")
-    results: dict[str, Result] = {}
-    errors: dict[str, float] = {}
+    results: dict[str, dict[str, Result]] = {}
+    speaks = os.environ["RANK"] == "0"
     for name, variables in CONTENDERS.items():
         os.environ.update(variables)
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            platform, results[name] = process.submit(_run, name, measure, repo).result()
-        if os.environ["RANK"] != "0" or "dist" not in results:
-            continue
-        if not errors:  # Rows come as soon as they can, in case the experimental contender fails.
+        try:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                platform, results[name] = process.submit(_run, name, measure, repo).result()
+        except Exception as error:
+            if name in (OURS, BASELINE):
+                raise
+            print(f"{name} is experimental, and is left out since it failed: {error!r}", flush=True)
+        if speaks and name == BASELINE:  # Now, in case the experimental contender hangs.
             print(f"\n{title}, on {os.environ['WORLD_SIZE']} ranks of {platform}")
-            print(f"{'':<28}  tokens/s  first token (ms)  differs by  calls by route")
-        for row, result in list(results.items())[len(errors) :]:
-            errors[row] = difference(result, results["dist"])
-            figures = f"{result.tokens_per_second:>9.1f} {result.first_token_seconds * 1e3:>17.1f}"
-            print(f"{row:<28} {figures} {errors[row]:>11.4f}  {result.routes}", flush=True)
-    if not errors:
-        return
+            print(f"{'':<38}  tokens/s  first token (ms)  differs by  eager calls by route")
+            _print_rows(OURS, results)
+        if speaks and name != OURS and name in results:
+            _print_rows(name, results)
+    if speaks:
+        _conclude(results, platform)
+
+
+def _print_rows(name: str, results: dict[str, dict[str, Result]]) -> None:
+    for mode, result in results[name].items():
+        figures = f"{result.tokens_per_second:>9.1f} {result.first_token_seconds * 1e3:>17.1f}"
+        error = difference(result, results[BASELINE][mode])
+        print(f"{f'{name}, {mode}':<38} {figures} {error:>11.4f}  {result.routes}", flush=True)
+
+
+def _conclude(results: dict[str, dict[str, Result]], platform: str) -> None:
     if "stand-in" in platform:
         print("This is the stand-in, which computes on the CPU: the times mean nothing.")
-    if not all(error <= TOLERANCE for error in errors.values()):
-        sys.exit(
-            f"The outputs DISAGREE: a step differs from dist's by over {TOLERANCE} of its norm."
-        )
+    for mode, baseline in results[BASELINE].items():
+        if not all(difference(each[mode], baseline) <= TOLERANCE for each in results.values()):
+            sys.exit(
+                f"The outputs DISAGREE: a step differs from dist's by over {TOLERANCE} of its norm."
+            )
     print(f"The outputs agree: no step differs from dist's by over {TOLERANCE} of its norm.")
+    print("\nThe verdict for this machine")
+    for mode in results[BASELINE]:
+        rates = {name: each[mode].tokens_per_second for name, each in results.items()}
+        print(f"{mode}: {verdict(rates)}")
 
 
-def _run(name: str, measure: Measure, repo: str | None) -> tuple[str, Result]:
+def verdict(rates: dict[str, float]) -> str:
+    """Who made the most tokens a second, and how to get that."""
+    winner, second, *_ = sorted(rates, key=rates.__getitem__, reverse=True)
+    beaten = second if winner == OURS else OURS
+    text = f"{winner} won, with {rates[winner] / rates[beaten]:.2f}x the speed of {beaten}."
+    if winner == OURS:
+        return f"{text} Keep the defaults."
+    settings = CONTENDERS[winner].items()
+    words = (f"{name}={shlex.quote(value)}" for name, value in settings if value != "0")
+    return f"{text} Set {' '.join(words)}"
+
+
+def _run(name: str, measure: Measure, repo: str | None) -> tuple[str, dict[str, Result]]:
     from torch_neuronx.utils import get_platform_target
 
     store, rank, size = next(dist.rendezvous("env://"))

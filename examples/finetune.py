@@ -8,7 +8,6 @@ ends by writing run1/adapter for peft and run1/merged for transformers, which it
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -54,10 +53,10 @@ def main() -> None:
     rows = [tokenizer(f"{prompt(question)} {answer}\n") for question, answer in LESSONS.items()]
     collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
-    sharded = ar.from_pretrained(options.model, dtype=torch.float32).to(device)
+    sharded = ar.from_pretrained(options.model, dtype=torch.float32, device_map=device)
     torch.manual_seed(0)
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
-    model: Any = get_peft_model(sharded, lora)
+    model = get_peft_model(sharded, lora)
     arguments = TrainingArguments(
         options.out,
         max_steps=options.steps,
@@ -73,7 +72,7 @@ def main() -> None:
     trainer.save_model(options.out / "adapter")
 
     tuned = trainer.evaluate(rows)["eval_loss"]
-    model.merge_and_unload().save_pretrained(options.out / "merged")
+    trainer.model.merge_and_unload().save_pretrained(options.out / "merged")
     if dist.get_rank() == 0:
         plain = AutoModelForCausalLM.from_pretrained(options.out / "merged").requires_grad_(False)
         loaded = plain(**collate(rows)).loss.item()

@@ -14,7 +14,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
@@ -99,7 +99,7 @@ def forward_and_backward(
     return {"output": y.detach().cpu(), **{n: g.cpu() for n, g in zip(leaves, grads, strict=True)}}
 
 
-def check(ar: Any, device: torch.device, ranks: list[int]) -> bool:
+def check(ar: ModuleType, device: torch.device, ranks: list[int]) -> bool:
     sharded = forward_and_backward(
         dist.get_rank(),
         len(ranks),
@@ -131,7 +131,9 @@ def microseconds(run: Callable[[], object], device: torch.device, calls: int) ->
     return statistics.median(times[1:])  # The first round compiles.
 
 
-def compare(ar: Any, tokens: int, device: torch.device, ranks: list[int], plain: Any) -> str:
+def compare(
+    ar: ModuleType, tokens: int, device: torch.device, ranks: list[int], plain: dist.ProcessGroup
+) -> str:
     y = torch.zeros(1, tokens, HIDDEN, dtype=torch.bfloat16).to(device)
     calls = max(1, min(20, 8192 // tokens))
     ours = microseconds(lambda: ar.all_reduce(y, ranks, retile=True), device, calls)
@@ -142,7 +144,7 @@ def compare(ar: Any, tokens: int, device: torch.device, ranks: list[int], plain:
     )
 
 
-def check_and_time_sums(ar: Any, device: torch.device, timed: list[int]) -> None:
+def check_and_time_sums(ar: ModuleType, device: torch.device, timed: list[int]) -> None:
     ranks = list(range(dist.get_world_size()))
     if KV_HEADS % len(ranks):
         sys.exit(f"{len(ranks)} ranks do not divide {KV_HEADS} KV heads; start 2, 4 or 8")
@@ -150,14 +152,17 @@ def check_and_time_sums(ar: Any, device: torch.device, timed: list[int]) -> None
         sys.exit(f"an error is above {TOLERANCE}")
 
     # On CPUs the world is this package's own backend, so the baseline needs a gloo group.
-    plain = dist.new_group(backend="gloo") if device.type == "cpu" else None
+    plain = dist.new_group(backend="gloo") if device.type == "cpu" else dist.group.WORLD
+    assert isinstance(plain, dist.ProcessGroup)  # Only a rank outside a new group gets none.
     rows = [compare(ar, tokens, device, ranks, plain) for tokens in timed]
     if dist.get_rank() == 0:
         print("\n tokens     payload  route    ours (us)  dist.all_reduce (us)   ratio")
         print(*rows, sep="\n", flush=True)
 
 
-def time_layer(options: argparse.Namespace, ar: Any, device: torch.device) -> contenders.Result:
+def time_layer(
+    options: argparse.Namespace, ar: ModuleType, device: torch.device
+) -> dict[str, contenders.Result]:
     """A prompt's pass stands for the first token, and a pass of one token for each later one."""
     if ours := os.environ["ALL_REDUCE_HBM_ROUTE"] == "auto":
         check_and_time_sums(ar, device, options.tokens)
@@ -174,7 +179,7 @@ def time_layer(options: argparse.Namespace, ar: Any, device: torch.device) -> co
     step = microseconds(lambda: run(token), device, options.steps)
     outputs: list[Tensor] = []
     routes = contenders.calls_in(ar, lambda: outputs.extend(run(x)[0] for x in (prompt, token)))
-    return contenders.Result(first / 1e6, 1e6 / step, routes, torch.cat(outputs).cpu())
+    return {"eager": contenders.Result(first / 1e6, 1e6 / step, routes, torch.cat(outputs).cpu())}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from ranks import ROOT, STAND_IN
 from support import BIN, command, taking
 
 pytestmark = pytest.mark.slow
+NAME = "mistralai/Mistral-7B-v0.3"
 
 
 def mistral(vocabulary):
@@ -24,6 +25,17 @@ def mistral(vocabulary):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "sliding_window": None}
     return MistralForCausalLM(MistralConfig(vocab_size=vocabulary, **sizes, **heads)).eval()
+
+
+def publish(model, folder):
+    """Save it, with a tokenizer whose words are letters."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    model.save_pretrained(folder)
+    letters = {chr(token): token for token in range(model.config.vocab_size)}
+    tokenizer = Tokenizer(models.BPE(letters, []))
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=chr(2)).save_pretrained(folder)
 
 
 @torch.no_grad()
@@ -56,9 +68,9 @@ def accelerated(folder):
 def decodes(folder, vocabulary):
     own_waits, expected = last_step(mistral(vocabulary).to("neuron"))
     for model in (
-        ar.parallelize(mistral(vocabulary), retile=True).to("neuron"),
-        ar.parallelize(mistral(vocabulary).to("neuron"), retile=True),
-        ar.from_pretrained(folder, retile=True).to("neuron"),
+        ar.parallelize(mistral(vocabulary)).to("neuron"),
+        ar.parallelize(mistral(vocabulary).to("neuron")),
+        ar.from_pretrained(folder).to("neuron"),
         accelerated(folder),
     ):
         waits, logits = last_step(model, "nki")
@@ -78,7 +90,7 @@ def generates_compiled(folder):
 
     prompt, checks = torch.tensor([[1, 31999, 9000]]), set()
     static = {"cache_implementation": "static", "max_cache_len": 8}
-    model = ar.from_pretrained(folder, retile=True).to("neuron")
+    model = ar.from_pretrained(folder).to("neuron")
     for count in (4, 2):
         backend.calls.clear(), nki_hop.launches.clear()
         before = ar.stats()["nki"]
@@ -108,32 +120,55 @@ def test_the_benchmark_compares_steps_until_the_tokens_part(monkeypatch):
     assert not difference(ours._replace(outputs=logits.log()), theirs) <= 1  # NaN
 
 
-def comparison(calls):
+@pytest.mark.parametrize(
+    ("rates", "said"),
+    [
+        ((3, 2, 1), r"our kernels won, with 1.50x the speed of dist\. Keep the defaults\."),
+        ((2, 5, 4), "dist won, with 2.50x the speed of our kernels. Set ALL_REDUCE_HBM_ROUTE=dist"),
+        ((2, 1, 4), ".*=1 won, with 2.00x .* Set .*ROUTE=dist NEURON_DYN_NKI_COLLECTIVES=1 .*'"),
+    ],
+)
+def test_the_benchmarks_verdict_names_the_winner_and_its_setting(monkeypatch, rates, said):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    from contenders import CONTENDERS, verdict
+
+    assert re.fullmatch(said, verdict(dict(zip(CONTENDERS, rates, strict=True))))
+
+
+def comparison(**calls):
+    """The benchmark's output, given the kernel's eager calls in each mode."""
     figures = r" +[\d.]+" * 3
-    return (
-        rf"our kernels{figures} +\{{'nki': {calls}\b.*\n"
-        rf"dist{figures} +\{{'dist': \d+\}}\n"
-        rf"NEURON_DYN_NKI_COLLECTIVES=1{figures} +\{{'dist': \d+\}}\n"
-        r".*the times mean nothing.\nThe outputs agree"
-    )
+    rows = [rf"our kernels, {mode}{figures} +\{{'nki': {n}\b.*\n" for mode, n in calls.items()]
+    for name in ("dist", "NEURON_DYN_NKI_COLLECTIVES=1"):
+        rows += [rf"{name}, {mode}{figures} +\{{'dist': \d+\}}\n" for mode in calls]
+    verdicts = "".join(rf"{mode}: .* won, .*(Keep the defaults|Set ALL_RED).*\n" for mode in calls)
+    return "".join(rows) + rf".*mean nothing.\nThe outputs agree.*\n\nThe verdict.*\n{verdicts}$"
 
 
 COMMANDS = {  # What is added to shorten each, and what it must print.
     "make check-neuron": ("", r"(?s)platform +trn2 \(a stand-in\).*LNC +2.* nki\n.*Failures: 0\."),
-    "make bench-neuron": ("ARGS='--tokens 3 --runs 1'", comparison(18)),
+    "make bench-neuron": ("RANKS=2 ARGS='--tokens 3 --runs 1'", comparison(eager=18, compiled=6)),
     "make test-neuron": ("PYTEST_ADDOPTS='-k lnc_is_detected'", "1 passed"),
     "make test-simulator": (
         "",
         r"only this script.*\n(ok  simulate .*\n){16}(ok  compile .*\n){16}",
     ),
-    "all-reduce-hbm bench": ("--sizes 32K --rounds 1", "nki"),
+    "all-reduce-hbm bench": (
+        "--sizes 32K --rounds 1",
+        r"verdict.*\n.*eager: .*nki.*\n.*compiled: .*nki.*\n$",
+    ),
     "torchrun --nproc-per-node 4 examples/mistral_tp4.py": (
         "--tokens 1 128 --steps 1",
-        r"'nki': 4}\n.*\n(.* 0\.0[01]\d+\n){9}\n.*\n(.*KiB +nki.*\n){2}\n.*\n.*\n" + comparison(4),
+        r"'nki': 4}\n.*\n(.* 0\.0[01]\d+\n){9}\n.*\n(.*KiB +nki.*\n){2}\n.*\n.*\n"
+        + comparison(eager=4),
     ),
     "torchrun --nproc-per-node 4 examples/generate.py --model mistralai/Mistral-7B-v0.3": (
         "--tokens 4",
         r"4 tokens on 4 ranks.*'nki': \d+",
+    ),
+    "torchrun --nproc-per-node 4 examples/finetune.py --out run1": (
+        f"--model {NAME} --steps 2 --save-every 2",
+        r"final loss: ([\d.]+) sharded, \1 in plain transformers",
     ),
 }
 
@@ -147,18 +182,13 @@ def test_every_command_of_the_page_is_run_here():
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory, hub):
     """With a small model where transformers looks first for the real one."""
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
     folder = tmp_path_factory.mktemp("clone")
     for name in ("examples", "scripts", "tests", "torch-ext"):
         shutil.copytree(ROOT / name, folder / name)
     for name in ("Makefile", "metadata.json", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
     shutil.copytree(hub, folder / "dist" / "hub")
-    mistral(32768).bfloat16().save_pretrained(model := folder / "mistralai" / "Mistral-7B-v0.3")
-    words = Tokenizer(models.WordLevel({f"w{token}": token for token in range(32768)}, "w3"))
-    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(model)
+    publish(mistral(32768).bfloat16(), folder / NAME)
     return folder
 
 
