@@ -7,8 +7,8 @@ from torch.compiler import is_compiling
 
 from .._torch.sharding import has_hooks
 from ..core.checks import check_tensor
-from ..errors import name_ranks
-from . import checks
+from ..core.group import Ranks
+from . import checks, gradients
 from .linear import Column
 from .scores import IGNORED, Operands, Request, Shaping, score
 
@@ -65,6 +65,7 @@ def linear_cross_entropy(
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
     if softcap is not None and softcap <= 0:
         raise ValueError(f"softcap must be positive, or None, not {softcap}")
+    _require_same([hidden], head.ranks)
     operands, shaping = Operands.of(head, hidden), Shaping(scale).capped(softcap)
     return cross_entropy(operands, shaping, labels, ignore_index, reduction, label_smoothing)
 
@@ -77,19 +78,20 @@ def cross_entropy(
     reduction: Reduction,
     smoothing: float,
 ) -> Tensor:
+    ranks = operands.layout.ranks
+    _require_same([labels, ignore_index, reduction, smoothing, shaping], ranks)
     request = Request(shaping, smoothing, summed=reduction != "none")
-    if not is_compiling():
-        _check_equal(operands, [labels, ignore_index, reduction, smoothing, shaping])
     loss = score(operands, labels, request, ignore_index).loss
-    return loss / (labels != ignore_index).sum().to(loss.device) if reduction == "mean" else loss
+    if reduction == "mean":
+        loss = loss / (labels != ignore_index).sum().to(loss.device)
+    return gradients.watch(loss, ranks)
 
 
-def _check_equal(operands: Operands, arguments: list[object]) -> None:
-    """A rank looks up only the labels among its own words, so nothing later would notice."""
-    layout = operands.layout
-    differing = checks.differing(list(checks.leaves(arguments, ())), layout.ranks)
-    if odd := [rank for rank, differs in zip(layout.members, differing, strict=True) if differs]:
-        raise ValueError(
-            f"{name_ranks(odd)} gave the loss other labels or options than rank "
-            f"{layout.members[0]}. Give all ranks of a tensor-parallel group the same batch."
+def _require_same(arguments: list[object], ranks: Ranks) -> None:
+    """Each rank scores only its own words, so no later step would notice a difference."""
+    if not is_compiling():
+        message = (
+            "{odd} gave the loss other inputs than {first}. All ranks of a tensor-parallel group "
+            "must pass the same hidden states, labels and options."
         )
+        checks.require_same([*checks.leaves(arguments, ())], ranks, "compute a loss", message)

@@ -19,6 +19,7 @@ from torch.compiler import is_compiling
 
 from ..collectives import all_gather, copy_to_group
 from ..core.checks import needs_grad
+from . import pages
 from .layout import Layout
 from .linear import Column
 
@@ -142,7 +143,7 @@ def _tiles(
     start, stop = spans[job.layout.rank]
     widest = max(last - first for first, last in spans)  # All ranks must cut the same chunks.
     step = max(1, TILE_BYTES // (4 * widest * CHUNK_UNIT)) * CHUNK_UNIT
-    memory = hidden.new_empty(min(step, len(hidden)), stop - start)
+    memory = pages.empty(hidden, min(step, len(hidden)), stop - start)
     for first in range(0, max(1, len(hidden)), step):
         rows = slice(first, first + step)
         chunk, column = hidden[rows], labels[rows] - start
@@ -174,7 +175,8 @@ def _own_sums(tile: _Tile, request: Request) -> dict[str, Tensor]:
         sums["hit"] = (tile.owned & (logits.argmax(1) == tile.column[:, 0])).to(top.dtype)
     logits.sub_(top[:, None])
     if "entropy" in extras:
-        sums["exp * logit"] = logits.exp().mul_(logits).nansum(1)  # 0 * -inf counts as 0.
+        # In pieces, so that it needs no second tile. nansum counts 0 * -inf as 0.
+        sums["exp * logit"] = torch.cat([x.exp().mul_(x).nansum(1) for x in logits.chunk(8)])
     sums["exp"] = logits.exp_().sum(1)
     if "log_sum_of_squares" in extras:
         sums["exp ** 2"] = torch.linalg.vector_norm(logits, dim=1).square()
@@ -214,7 +216,7 @@ class _Gradients:
         self.hidden, self.weight, self.job = hidden, weight, job
         wide = _wide(weight)
         self.of_hidden = hidden.new_empty(hidden.shape) if needed[0] else None
-        self.of_weight = weight.new_empty(weight.shape, dtype=wide) if needed[1] else None
+        self.of_weight = pages.empty(weight, *weight.shape, dtype=wide) if needed[1] else None
         self.of_bias = weight.new_zeros(len(weight), dtype=wide) if needed[2] else None
 
     def add(self, tile: _Tile, of_loss: Tensor) -> None:
