@@ -9,6 +9,7 @@ import array
 import contextlib
 import ctypes
 import itertools
+import math
 import os
 import queue
 import select
@@ -144,8 +145,8 @@ class _Server:
             waiting[process.socket.fileno()] = process
             sockets.register(process.socket, select.POLLIN)
         answers: dict[int, wire.Message] = {}
-        failures: list[tuple[float, int]] = []
-        while waiting and not self.stopping:
+        failed, deadline = None, math.inf
+        while waiting and not self.stopping and time.monotonic() < deadline:
             ready = sockets.poll(_LOG_MILLISECONDS)
             for descriptor, _ in ready:
                 sockets.unregister(descriptor)
@@ -154,28 +155,21 @@ class _Server:
                     answers[process.rank] = wire.receive(process.socket)
                 except ConnectionError:
                     raise PeerLostError(process.describe_end()) from None
-                if answers[process.rank][0]:
-                    failures.append((time.monotonic(), process.rank))
+                if answers[process.rank][0] and failed is None:
+                    # A bad request fails on all ranks alike. If not, the rest wait in a collective.
+                    failed, deadline = process.rank, time.monotonic() + errors.LONG_WAIT_SECONDS
             if not ready:
                 self._show_logs()
-            # A bad request fails on all ranks alike. If not, the rest wait in a collective.
-            if (
-                waiting
-                and failures
-                and time.monotonic() > failures[0][0] + errors.LONG_WAIT_SECONDS
-            ):
-                break
         self._show_logs()
-        if not failures:
+        if failed is None:
             return answers.get(0, [])
-        rank = failures[0][1]
-        failure = wire.unpack(answers[rank][1:])
+        failure = wire.unpack(answers[failed][1:])
         if waiting or isinstance(failure.error, CollectiveError):
             raise PeerLostError(
-                f"rank {rank} of this model failed in a way that leaves the ranks out of step, so "
+                f"rank {failed} of this model failed in a way that left the ranks out of step, so "
                 f"they were ended; load the model again. Its error:\n{failure.traceback}"
             )
-        return answers[rank]
+        return answers[failed]
 
     def _show_logs(self) -> None:
         for process in self.processes:

@@ -1,20 +1,22 @@
-"""Reaches a library without importing it: that takes seconds, and most programs use few of them."""
+"""Joins libraries without importing them, which takes seconds. Most programs use few of them."""
 
 import functools
 import importlib.util
 import sys
 from collections.abc import Callable
 from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 
 def classes(module: str, name: str) -> tuple[type, ...]:
-    """For `isinstance`. Until its module is imported, nothing can be of that class."""
+    """Return the class for `isinstance`, or none while its module has not been imported."""
     found = getattr(sys.modules.get(module), name, None)
     return (found,) if found else ()
 
 
-def when_imported(module: str, callback: Callable[[Any], None]) -> None:
+def when_imported(module: str, callback: Callable[[ModuleType], None]) -> None:
     """Call `callback(the module)` now, or as soon as the program has imported it."""
     if module in sys.modules:
         callback(sys.modules[module])
@@ -34,10 +36,12 @@ def wrap(owner: Any, name: str, function: Callable[..., Any]) -> None:
 
 
 class _Finder(MetaPathFinder):
-    def __init__(self, module: str, callback: Callable[[Any], None]) -> None:
+    """Finds a module as Python would, and calls back once the module's code has run."""
+
+    def __init__(self, module: str, callback: Callable[[ModuleType], None]) -> None:
         self.module, self.callback, self.idle = module, callback, True
 
-    def find_spec(self, name: str, *_: object) -> Any:
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name != self.module or not self.idle:
             return None
         self.idle = False
