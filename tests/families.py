@@ -16,11 +16,30 @@ OPTIONS = {
     "qwen2": {"pad_token_id": 60},
     "qwen3": {"tie_word_embeddings": True, "attn_implementation": "eager"},
     "gpt2": {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0, "n_positions": 16},
+    "gpt_oss": {
+        "intermediate_size": 44,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 4,
+    },
+    "llama4_text": {
+        **{"num_local_experts": 3, "intermediate_size_mlp": 59, "interleave_moe_layer_step": 2},
+        "pad_token_id": 0,
+    },
+    "opt": {
+        "max_position_embeddings": 16,
+        "ffn_dim": 61,
+        "word_embed_proj_dim": 40,
+        "dropout": 0.0,
+    },
+    "bert": {"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+    "falcon": {"new_decoder_architecture": True, "bias": True},
     "phi3": {"pad_token_id": 0},
     "smollm3": {"pad_token_id": 0},
     "mixtral": {"num_local_experts": 4, "intermediate_size": 40},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
 }
+FIXED_HEADS = ("bert", "bloom", "falcon", "opt")  # A head is hidden_size / heads wide.
 EVEN = {
     **{"num_attention_heads": 8, "num_key_value_heads": 4, "hidden_size": 64},
     **{"intermediate_size": 64, "vocab_size": 104},
@@ -33,19 +52,22 @@ def tiny(family, **changes):
 
     sizes = {"hidden_size": 48, "intermediate_size": 61, "vocab_size": 101, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
-    if family in ("llama", "gpt2", "phi3", "gemma2", "gemma3_text"):
+    if family in ("llama", "gpt2", "phi3", "gemma2", "gemma3_text", *FIXED_HEADS):
         sizes["hidden_size"] = 72
     ends = {"bos_token_id": None, "eos_token_id": None}
     options = {**sizes, **heads, **OPTIONS.get(family, {}), **ends, **changes}
+    if family in FIXED_HEADS:
+        del options["head_dim"]
+        options.setdefault("num_kv_heads", options.pop("num_key_value_heads"))
     return randomised(AutoConfig.for_model(family, **options))
 
 
-def randomised(config):
+def randomised(config, auto=None):
     """Its biases and norms are random too."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config)
+    model = (auto or AutoModelForCausalLM).from_config(config)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data += 0.1 * torch.randn_like(parameter)

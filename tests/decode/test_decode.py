@@ -109,7 +109,9 @@ def sums_natively(family, sizes):
     asked = {call.args[0] for call in own.call_args_list}
     assert asked == {sharded.model.embed_tokens, sharded.lm_head}
     natively, before = ar.stats()["shm"] - before, ar.stats()["shm"]
-    with nn.modules.module.register_module_forward_hook(lambda *_: None), steps_in_kernels(0):
+    for layer in sharded.model.layers:  # A hook outside its blocks leaves them split.
+        layer.input_layernorm.register_forward_hook(lambda *_: None)
+    with steps_in_kernels(0):
         stepped(sharded)
     assert natively == ar.stats()["shm"] - before
     assert_close(ours, stepped(whole), atol=1e-4, rtol=1e-4)
@@ -171,7 +173,7 @@ def one_rank_steps_aside(hidden_size):
         whole, sharded = models("llama", dtype, hidden_size=hidden_size)
         for layer in sharded.model.layers:
             layer.register_forward_hook(lambda _, __, y: results.append(y.float().tolist()))
-        for name in ("input_layernorm", "self_attn.o_proj", "mlp.down_proj"):
+        for name in ("input_layernorm", "mlp"):
             module = sharded.model.layers[0].get_submodule(name)
             for prompts in (PROMPTS[:1, :2], PROMPTS.view(-1, 1).expand(-1, 2)):
                 with module.register_forward_hook(lambda *_: None) as hook, taking("shm"):

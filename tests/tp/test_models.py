@@ -123,7 +123,10 @@ def refuses():
     adapted.model.layers[1].mlp.up_proj = torch.nn.Sequential(adapted.model.layers[1].mlp.up_proj)
     for model, message in [
         (torch.nn.Linear(2, 2), "Linear"),
-        (tiny("bloom", hidden_size=72), "BloomForCausalLM: transformers publishes no"),
+        (
+            tiny("xglm", hidden_size=72, ffn_dim=8),
+            "XGLMForCausalLM: transformers publishes no",
+        ),
         (adapted, r"model.layers.1.mlp.up_proj: it is a Sequential"),
         (tiny("qwen2", num_attention_heads=1, num_key_value_heads=1), "self_attn: its 1 heads"),
         (ar.parallelize(tiny("mistral")), "already sharded"),
@@ -141,6 +144,8 @@ def test_an_unsupported_model_is_named_and_left_alone(on):
 def compiles(family):
     whole, sharded = pair(family)
     sharded.loss_type = "ForCausalLM"  # Without one, GPT-2 logs a warning.
+    if family == "gpt2":
+        sharded.gradient_checkpointing_enable()
     torch.compiler.reset()
     sharded.compile(fullgraph=True, backend="aot_eager")
     with taking("shm"):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
@@ -101,7 +102,7 @@ def own_plan(route):
     torch.manual_seed(0)
     whole = Own()
     sharded = ar.parallelize(copy.deepcopy(whole), plan=PLAN)
-    assert sharded.attention.n_heads == 3 - dist.get_rank()
+    assert sharded.attention.n_heads == 5
     assert len(sharded.mlp.up.weight.to_local()) == 2 * (7 - dist.get_rank())
     with taking(route):
         for model in (whole, sharded):
@@ -112,6 +113,8 @@ def own_plan(route):
         assert_close(sharded.eval()(tokens(1)), whole.eval()(tokens(1)))
     # One for each of six modules, one for the inputs, and a gather before the PReLU.
     assert ar.stats()[route] - before == 8
+    gathering = [part.name for part in ar.describe(sharded).parts if part.state != "split"]
+    assert gathering == ["head", "learned"]
 
 
 @pytest.mark.parametrize("route", ["shm", "dist"])
@@ -119,23 +122,40 @@ def test_a_plan_for_any_module(on, route):
     on(route, 2, own_plan, route)
 
 
+PLAN_OF_ATTENTION = {"attention.qkv": "packed_colwise", "attention.out": "rowwise"}
+
+
+class Scaled(nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 def bad_plans():
     model = Own()
     model.twin = nn.Linear(13, 10)
     model.twin.weight = model.mlp.down.weight
+    model.scaled, model.narrow = Scaled(2, 2), nn.Linear(2, 2)
+    model.narrow.weight = nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False)
+    model.pruned = prune.identity(nn.Linear(2, 2), "weight")
     model.head.forward = model.head.forward
     before = [(type(m), *(p.shape for p in m.parameters())) for m in model.modules()]
     for plan, message in [
         ({"learned.0": "colwise", "learned.2": "diagonal"}, "learned.2: its style 'diagonal'"),
         ({"mlp.upp": "colwise"}, "no module that the plan's 'mlp.upp' matches"),
         ({"mlp": "rowwise"}, "mlp: it is a Gated, not a plain Linear"),
-        ({"twin": "embedding_rowwise"}, "twin: it is a Linear"),
+        ({"twin": "embedding_rowwise"}, "twin: it is a Linear, not a plain Embedding"),
+        ({"mlp.up.weight": "colwise"}, "it is a parameter, but 'colwise' is a style for modules"),
+        ({"scaled": "colwise"}, "scaled: it is a Scaled, not a plain Linear: its own forward"),
+        ({"pruned": "colwise"}, "pruned: its weight is computed"),
+        ({"narrow": "colwise"}, "narrow: it is a Linear with quantised weights"),
+        ({**PLAN_OF_ATTENTION, "attention.norm.weight": "by_head"}, "one value for each head"),
         ({"mlp": "moe_tp_experts"}, "not a 3-D down_proj"),
         ({"mlp.up": "packed_colwise", "mlp.down": "rowwise"}, "mlp.down: it is tied"),
         ({"head": "colwise_gather_output"}, "head: its forward has been replaced"),
     ]:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(ValueError, match=message) as refusal:
             ar.parallelize(model, plan=plan)
+        assert ("quantised" in str(refusal.value)) == ("narrow" in plan)
     with pytest.raises(TypeError, match="dict of names to styles"):
         ar.parallelize(model, plan="auto")
     assert [(type(m), *(p.shape for p in m.parameters())) for m in model.modules()] == before
@@ -161,11 +181,14 @@ def test_a_published_plan_does_not_vouch_for_other_code(on):
 
 
 def sums_once_a_block():
-    whole, sharded = pair("mistral", **EVEN)
-    output = sharded(tokens(0), labels=tokens(0))
-    before = ar.stats()["shm"]
-    output.loss.backward()
-    assert ar.stats()["shm"] - before == 2 * whole.config.num_hidden_layers + 1
+    models = [pair("mistral", **EVEN, num_hidden_layers=count)[1] for count in (1, 2)]
+    calls = []
+    for sharded in models:
+        output = sharded(tokens(0), labels=tokens(0))
+        before = ar.stats()["shm"]
+        output.loss.backward()
+        calls.append(ar.stats()["shm"] - before)
+    assert calls[1] - calls[0] == 2
 
 
 def test_the_backward_sums_once_for_each_block(on):

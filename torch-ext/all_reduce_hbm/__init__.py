@@ -25,7 +25,7 @@ if _TYPING:
     from . import layers
     from .integrations.transformers.styles import accelerate_transformers
     from .launch import init_process_group
-    from .models import ColumnParallelLinear, RowParallelLinear, parallelize
+    from .models import ColumnParallelLinear, RowParallelLinear, describe, parallelize
     from .pretrained import from_pretrained
     from .tp.loss import linear_cross_entropy
     from .tp.state import clip_grad_norm_, full_state_dict
@@ -47,6 +47,7 @@ __all__ = [
     "broadcast",
     "clip_grad_norm_",
     "copy_to_group",
+    "describe",
     "explain",
     "from_pretrained",
     "full_state_dict",
@@ -65,6 +66,7 @@ _ON_FIRST_USE = {
     "init_process_group": ".launch",
     "ColumnParallelLinear": ".models",
     "RowParallelLinear": ".models",
+    "describe": ".models",
     "parallelize": ".models",
     "from_pretrained": ".pretrained",
     "linear_cross_entropy": ".tp.loss",

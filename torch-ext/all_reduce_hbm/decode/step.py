@@ -53,7 +53,7 @@ class Step:
     head_width: int
     projecting: tuple[object, ...]
     gating: tuple[object, ...]
-    finishing: tuple[object, ...] | None  # None if the row layers must be called.
+    finishing: tuple[object, ...]
     out: Callable[[Tensor], Tensor]
     down: Callable[[Tensor], Tensor]
     mlp: Callable[[Tensor], Tensor]  # The model's own code, from the MLP's norm to `down`.
@@ -65,7 +65,7 @@ class Step:
         return core.project(x, self.head_width, cos, sin, *self.projecting)
 
     def finish(self, core: "Decode", x: Tensor, attended: Tensor) -> Tensor:
-        if self.finishing and (y := core.finish(x, attended, *self.finishing)) is not None:
+        if (y := core.finish(x, attended, *self.finishing)) is not None:
             return y
         x = x + self.out(attended)
         gated = core.gate(x, *self.gating)

@@ -5,6 +5,7 @@ nor a name will do. A Python function is stock if its code was also compiled fro
 Each check raises `Changed` unless it passes, and notes what it looked at in `facts`.
 """
 
+import functools
 import sys
 from collections.abc import Collection, Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -78,16 +79,18 @@ except Changed:  # It was patched before this import.
 
 
 def forward_of(facts: Facts, module: nn.Module, harmless: Collection[object] = ()) -> object:
-    """The one function that calling `module` runs, but for hooks that are `harmless` methods."""
+    """The one function that calling `module` runs, but for `harmless` hooks and wrappers."""
     kind, own = facts.kind(module), vars(module)
     for name, written in private.CALLERS.items():
         function(facts, facts.attribute(kind, name), nn.modules.module, f"Module.{written}")
     require(facts.attribute(kind, private.COMPILED) is None)
-    require(all(facts.entry(own, name) is None for name in private.OVERRIDES))
+    found = [x for name in private.OVERRIDES if (x := facts.entry(own, name)) is not None]
     for holder, name in private.hooks(own):
         hooks = expect(dict, facts.entry(holder, name))
-        for key in hooks if facts.size(hooks) else ():
-            require(getattr(facts.entry(hooks, key), "__func__", None) in harmless)
+        found += [facts.entry(hooks, key) for key in (hooks if facts.size(hooks) else ())]
+    for each in found:
+        called = expect(functools.partial, each).func
+        require(getattr(called, "__func__", called) in harmless)
     return facts.attribute(kind, "forward")
 
 

@@ -132,7 +132,9 @@ def _adopt_new(name: str, wrapper: Any, *_: object) -> None:
 
 def _choose_stream(base: Projection, dropout: nn.Module, args: Any) -> None:
     """The input of a column-parallel layer is replicated, and a row-parallel one's is sharded."""
-    if base.region and isinstance(base, Column):
+    if not (base.region and base.region.splits) or base.region.tokens:
+        return  # The block gathers, or its decoder layer has chosen the stream for a rank's tokens.
+    if isinstance(base, Column):
         base.region.stream.use_common()
-    elif base.region and dropout.training:
+    elif dropout.training:
         base.region.stream.use_own(args[0].device)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -39,6 +38,10 @@ def feature_spans(length: int, parts: int) -> Spans:
     return spans if spans[-1][0] < length else even_spans(length, parts)
 
 
+def scaled(spans: Spans, factor: int) -> Spans:
+    return tuple((start * factor, stop * factor) for start, stop in spans)
+
+
 def split_heads(heads: int, kv_heads: int, size: int) -> tuple[Spans, Spans]:
     """Each rank's query heads and KV heads: whole KV heads, or a part of the queries of one."""
     group = heads // kv_heads
@@ -59,7 +62,7 @@ def picklable(ranks: Ranks) -> Ranks:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Which rank works on what."""
+    """Which rank works on which span of one dimension of a tensor."""
 
     members: tuple[int, ...]  # Global ranks.
     rank: int  # The holder's place among them.
@@ -73,18 +76,22 @@ class Layout:
         members = members_of(ranks)
         return cls(members.ranks, members.rank, spans, dim, packed, ranks)
 
-    def __deepcopy__(self, memo: Any) -> "Layout":
+    def __deepcopy__(self, memo: object) -> "Layout":
         return self  # A copy of a model stays in the same group.
 
     def __reduce__(self) -> tuple[type["Layout"], tuple[object, ...]]:
         return Layout, (*self.stored, picklable(self.ranks))
 
+    def of(self, rank: int) -> "Layout":
+        """The layout as the rank at this place in the group holds it."""
+        return Layout(self.members, rank, self.spans, self.dim, self.packed, self.ranks)
+
     def along(self, dim: int) -> "Layout":
         return dataclasses.replace(self, dim=dim)
 
     @property
-    def stored(self) -> tuple[Any, ...]:
-        """What users' files hold, so it must go on making a Layout."""
+    def stored(self) -> tuple[tuple[int, ...], int, Spans, int, int]:
+        """The constructor's arguments. Users' files hold them, so they must keep their order."""
         return self.members, self.rank, self.spans, self.dim, self.packed
 
     @property

@@ -9,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..collectives import all_reduce, copy_to_group
+from ..collectives import copy_to_group
 from ..core.checks import needs_grad
 from ..core.group import Ranks, members_of
 from ..decode import matvec
 from ..fused.matmul import all_gather_matmul, matmul_reduce_scatter
+from . import gradients
 from .layout import Layout, even_spans
 from .mesh import mesh_of
-from .modules import Sharded
+from .modules import Sharded, sum_of_own
 from .region import Region
 
 _Self = TypeVar("_Self", bound="_ParallelLinear")
@@ -24,8 +25,8 @@ _Self = TypeVar("_Self", bound="_ParallelLinear")
 
 class Projection(Sharded):
     weight: Tensor
-    bias: Any
-    region: Region | None = None
+    bias: nn.Parameter
+    region: Region | None = None  # Of the block that the layer belongs to, if that can be split.
     sequence_parallel = False
     transposed = False  # The weight is [in, out], as in GPT-2's Conv1D.
 
@@ -33,8 +34,13 @@ class Projection(Sharded):
         raise NotImplementedError
 
     def operands(self) -> tuple[Tensor, Tensor | None]:
+        """This rank's weight, as [out, in], and its bias."""
         weight, bias = self.own("weight"), self.own("bias")
         return weight.t() if self.transposed else weight, bias
+
+    def _watched(self, whole: Tensor) -> Tensor:
+        """If the layer was called by itself, the ranks compare the gradient of its output."""
+        return gradients.watch(whole, self.ranks) if whole.requires_grad else whole
 
 
 class Column(Projection):
@@ -47,17 +53,20 @@ class Column(Projection):
 
     def forward(self, input: Tensor) -> Tensor:
         (weight, bias), region = self.operands(), self.region
+        if region and region.tokens:
+            return _plus(region.tokens.product(self, input, weight), bias)
         if self.sequence_parallel:
             weights = [weight.t()]
             y = all_gather_matmul(input, weights, self.ranks, gather_dim=-2, return_a=False)[1][0]
-            y = y if bias is None else y + bias.to(y.dtype)
+            y = _plus(y, bias)
         else:
             if needs_grad(input):
-                input = (region.shared_input if region else copy_to_group)(input, self.ranks)
+                share = region.shared_input if region else copy_to_group
+                input = share(input, self.ranks, retile=self.retile)
             y = matvec.linear(input, weight, bias, self)
-        if self.gather_output:
-            return self.layout.gather(y, -1, self.retile)
-        if self.training and region:
+        if self.gather_output or (region and not region.splits):
+            return self._watched(self.layout.gather(y, -1, self.retile))
+        if region and self.training:
             region.stream.use_own(y.device)
         return y
 
@@ -66,40 +75,27 @@ class Row(Projection):
     """Each rank multiplies a span of the input features, and the products are summed."""
 
     split_input = False  # It is given the whole input.
-    is_watched = False
 
     def split(self, layout: Layout) -> None:
         self.use({"weight": layout.along(1 - self.transposed)})
 
-    def watch(self) -> None:
-        """Gather the input for hooks, as a pruner's or a quantiser's, that would take a part."""
-        if self.region and not (self.split_input or self.is_watched):
-            self.is_watched = True
-            super().register_forward_pre_hook(Row._gather_input, prepend=True)
-
-    def _gather_input(self, args: Any) -> Any:
-        return tuple(self.layout.gather(x, -1, self.retile) for x in args)
-
-    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self.watch()
-        return super().register_forward_pre_hook(*args, **kwargs)
-
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self.watch()
-        return super().register_forward_hook(*args, **kwargs)
-
-    def register_full_backward_hook(self, *args: Any, **kwargs: Any) -> Any:
-        self.watch()
-        return super().register_full_backward_hook(*args, **kwargs)
-
     def forward(self, input: Tensor) -> Tensor:
-        if self.region:
-            self.region.close()
-        if self.split_input or (self.is_watched and input.shape[-1] == self.layout.length):
-            input = self.layout.take(copy_to_group(input, self.ranks), -1)
+        region, scatter, is_whole = self.region, self.sequence_parallel, self.split_input
+        if region and region.tokens:
+            input, scatter = region.tokens.tokens.padded(input), True
+        elif region and region.splits:
+            region.stream.use_common()
+        elif region:  # The decoding kernels call it from outside the block, with a rank's features.
+            is_whole = input.shape[-1] == self.layout.length
+        if is_whole:
+            input = self.layout.take(copy_to_group(input, self.ranks, retile=self.retile), -1)
         weight, bias = self.operands()
-        options = self.ranks, self.retile, self.sequence_parallel
-        return row_parallel(input, weight, bias, *options, layer=self)
+        y = row_parallel(input, weight, bias, self.ranks, self.retile, scatter, layer=self)
+        return self._watched(y) if is_whole else y
+
+
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 def row_parallel(
@@ -109,16 +105,16 @@ def row_parallel(
     ranks: Ranks,
     retile: bool,
     scatter: bool,
-    layer: Any = None,
+    layer: nn.Module | None = None,
 ) -> Tensor:
+    """The sum over the ranks of x @ weight.T, plus `bias`. With `scatter`, this rank's tokens."""
     if scatter:
         y = matmul_reduce_scatter(x, weight.t(), ranks, scatter_dim=-2)
-        bias = None if bias is None else copy_to_group(bias, ranks)  # Each rank has other tokens.
+        if bias is not None:  # Each rank adds it to other tokens, so its gradient is summed.
+            bias = copy_to_group(bias, ranks, retile=retile)
     else:
-        y = matvec.linear(x, weight, None, layer)
-        reuse = y.is_cpu and not needs_grad(y)  # It is in the caches, and nobody else has it.
-        y = all_reduce(y, ranks, retile=retile, out=y if reuse else None)
-    return y if bias is None else y + bias.to(y.dtype)
+        y = sum_of_own(matvec.linear(x, weight, None, layer), ranks, retile)
+    return _plus(y, bias)
 
 
 class _ParallelLinear(Projection, nn.Linear):

@@ -1,4 +1,7 @@
-"""The base of modules that hold shards. A module joins it in place, so its hooks and ties stay."""
+"""The base class of modules that hold shards.
+
+Sharding changes a module's class instead of replacing the module, so its hooks and ties stay.
+"""
 
 import functools
 from typing import Any
@@ -10,9 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from .._torch.sharding import is_localised_by_ddp, local_of, parameters_of
-from ..collectives import copy_to_group
+from ..collectives import all_reduce, copy_to_group
 from ..core.checks import needs_grad
 from ..core.group import Ranks
+from ..core.settings import read_settings
 from . import files, stored
 from .layout import Layout
 from .replaced import Replaced, current, replace
@@ -40,8 +44,10 @@ class Sharded(nn.Module):
         self.placed = {name: (layout.placement,) for name, layout in layouts.items()}
 
     def divide(self, mesh: DeviceMesh) -> None:
+        """Replace each whole parameter by this rank's shard of it."""
         for name, layout in self.layouts.items():
-            parameter = current(parameters_of(self).get(name))  # A tie may have seen to it.
+            # A tied weight may already have been sharded through its other module.
+            parameter = current(parameters_of(self).get(name))
             if isinstance(parameter, nn.Parameter) and _is_plain(parameter):
                 parameter = replace(parameter, ShardedTensor.of(parameter, mesh, self.placed[name]))
             if parameter is not None:
@@ -63,7 +69,7 @@ class Sharded(nn.Module):
                 return x.to_local()
         elif isinstance(x, View):
             x = x.clone()
-        return layout.take(copy_to_group(x, self.ranks) if needs_grad(x) else x)
+        return layout.take(copy_to_group(x, self.ranks, retile=self.retile))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if layout := vars(self).get("layouts", {}).get(name):
@@ -120,6 +126,18 @@ class Sharded(nn.Module):
         super()._load_from_state_dict(state, prefix, *rest)
 
 
+def sum_of_own(y: Tensor, ranks: Ranks, retile: bool) -> Tensor:
+    """The sum over the ranks of a tensor that nobody else holds, in place if that saves a copy."""
+    in_place = y.is_cpu or not (torch.compiler.is_compiling() or _kernel_may_sum(y.device.type))
+    return all_reduce(y, ranks, retile=retile, out=y if in_place and not needs_grad(y) else None)
+
+
+@functools.cache
+def _kernel_may_sum(device: str) -> bool:
+    """Trainium's kernel always makes a new tensor."""
+    return device == "neuron" and read_settings().fast
+
+
 _QUANTISED = (
     "a sharded layer cannot be quantised. Load ar.full_state_dict(model) into an unsharded model, "
     "and quantise that"
@@ -140,12 +158,12 @@ def _blank(bases: tuple[type, ...]) -> Any:
 
 
 def _is_plain(x: Tensor) -> bool:
-    """A device that is written in Python has a tensor class of its own."""
+    """Whether it is an ordinary tensor. A device written in Python has its own subclass."""
     return type(x) in (nn.Parameter, type(torch.empty(0, device=x.device)))
 
 
 def _checked(name: str, value: Any, layout: Layout) -> Any:
-    """A plain tensor may take a weight's place, whole. FSDP2 and loaders bring DTensors."""
+    """Check what replaces a sharded weight: a whole tensor, or a loader's or FSDP2's DTensor."""
     if value.shape[layout.dim : layout.dim + 1] != (layout.length,):
         raise ValueError(
             f"{name} is sharded, and must have its whole length of {layout.length} in dimension "

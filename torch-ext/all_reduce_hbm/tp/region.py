@@ -1,60 +1,69 @@
 """The part of a block between its column- and row-parallel layers, where the ranks differ."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterable, Iterator
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import is_compiling
 
+from .._torch.modules import set_for_a_while
 from ..collectives import copy_to_group
 from ..core.group import Ranks
-from .layout import Layout
 from .rng import Stream
+from .tokens import OwnTokens
+
+Attribute = tuple[object, str, object]  # Its owner, its name and its value.
 
 
 class Region:
-    """Sums the gradient of each input once, and gives dropout a random stream for each rank."""
+    """What a block's layers share while the block's forward runs.
+
+    The layers keep to this rank's heads or features only while `splits` is set. At any other time,
+    as when one is called by itself, they take and give whole tensors.
+    """
+
+    splits = False
+    tokens: OwnTokens | None = None  # Set while the block runs with sequence parallelism.
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.inputs: list[tuple[Tensor, Tensor]] = []
 
-    def shared_input(self, x: Tensor, ranks: Ranks) -> Tensor:
-        if is_compiling():
-            return copy_to_group(x, ranks)
+    def shared_input(self, x: Tensor, ranks: Ranks, retile: bool) -> Tensor:
+        """`copy_to_group`, once for all layers that take `x`, so that the backward sums once."""
+        if is_compiling() or not self.splits:
+            return copy_to_group(x, ranks, retile=retile)
         for given, copied in self.inputs:
             if given is x:
                 return copied
-        self.inputs.append((x, copy_to_group(x, ranks)))
+        self.inputs.append((x, copy_to_group(x, ranks, retile=retile)))
         return self.inputs[-1][1]
 
-    def close(self, *_: object) -> None:
+    def close(self) -> None:
         self.stream.use_common()
         if self.inputs:
             self.inputs = []
 
 
-def sum_gradients(module: Any, layout: Layout) -> None:
-    """For a module that all ranks hold but use on other heads, such as a norm over each head."""
-    for owner in module.modules():
-        names = [name for name, _ in owner.named_parameters(recurse=False)]
-        if names:
-            owner.summed = names, layout
-            module.register_forward_pre_hook(Shadow(owner).cast)
-            module.register_forward_hook(Shadow(owner).lift, always_call=True)
+@contextlib.contextmanager
+def shadowed(attributes: Iterable[Attribute]) -> Iterator[None]:
+    """Set these attributes for a while. On a module, each hides a parameter of the same name."""
+    former = []
+    try:
+        for owner, name, value in attributes:
+            former.append((owner, name, owner.__dict__.get(name)))
+            set_for_a_while(owner, name, value)
+        yield
+    finally:
+        for owner, name, value in reversed(former):
+            set_for_a_while(owner, name, value)
 
 
-class Shadow:
-    """An attribute hides the parameter of the same name, for the length of one forward."""
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def cast(self, *_: object) -> None:
-        names, layout = self.owner.summed
-        for name in names if torch.is_grad_enabled() else ():
-            self.owner.__dict__[name] = copy_to_group(getattr(self.owner, name), layout.ranks)
-
-    def lift(self, *_: object) -> None:
-        for name in self.owner.summed[0] if torch.is_grad_enabled() else ():
-            self.owner.__dict__.pop(name, None)
+def summed(modules: Iterable[nn.Module], ranks: Ranks, retile: bool) -> list[Attribute]:
+    """The modules' own parameters, for ranks that use them on different heads or tokens."""
+    return [
+        (module, name, copy_to_group(parameter, ranks, retile=retile))
+        for module in modules
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad
+    ]

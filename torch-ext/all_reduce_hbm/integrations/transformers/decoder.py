@@ -22,10 +22,10 @@ from ..._torch.sharding import SPEC, local_of
 from ...decode import matvec, stock
 from ...decode.facts import Changed, Decision, Facts, expect, require
 from ...decode.step import Norm, Part, Step, summing
+from ...tp.blocks import SplitBlock
 from ...tp.linear import Column, Row
-from ...tp.region import Region, Shadow
 from ...tp.tensor import ShardedTensor
-from .attention import Heads
+from .attention import gather_map
 from .compared import COMPARED, source_hash
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # The start of each family's class names, and the norms that it has for single heads.
 _FAMILIES = {"Llama": (), "Mistral": (), "Qwen2": (), "Qwen3": ("q_norm", "k_norm")}
-_GRADIENT_HOOKS = {Region.close, Shadow.cast, Shadow.lift, Heads.gather}
+_OUR_WRAPPERS = {SplitBlock.forward, gather_map}  # They change nothing in a step that is split.
 # The modules whose decorators pass a one-token step on as it is.
 _DECORATORS = "transformers.utils.deprecation", "transformers.modeling_layers", "kernels."
 _TENSOR_ATTRIBUTES = (
@@ -121,8 +121,9 @@ def _recognise(facts: Facts, layer: nn.Module) -> _Recognised:
 
     def part(parent: nn.Module, name: str, kind: str, home: ModuleType = source) -> nn.Module:
         module = stock.child(facts, parent, name)
-        forward = stock.forward_of(facts, module, _GRADIENT_HOOKS)
+        forward = stock.forward_of(facts, module, _OUR_WRAPPERS)
         _check_function(facts, forward, home, f"{kind}.forward")
+        require(not ((block := vars(module).get("split_block")) and block.was_replaced))
         return module
 
     def norm(parent: nn.Module, name: str) -> Norm:
@@ -153,7 +154,7 @@ def _recognise(facts: Facts, layer: nn.Module) -> _Recognised:
         head_width=expect(int, facts.setting(attention, "head_dim")),
         projecting=projecting,
         gating=gating,
-        finishing=rows and gating + rows,
+        finishing=gating + rows,
         out=out,
         down=down,
         mlp=lambda x: mlp(layer.get_submodule("post_attention_layernorm")(x)),
@@ -233,11 +234,8 @@ def _columns(facts: Facts, parent: nn.Module, *names: str) -> Iterator[_Operand]
         yield from _operands(facts, stock.child(facts, parent, name), Column, "gather_output")
 
 
-def _rows(facts: Facts, *layers: nn.Module) -> tuple[object, ...] | None:
-    try:
-        parts = [part for layer in layers for part in _operands(facts, layer, Row, "split_input")]
-    except Changed:
-        return None
+def _rows(facts: Facts, *layers: nn.Module) -> tuple[object, ...]:
+    parts = [part for layer in layers for part in _operands(facts, layer, Row, "split_input")]
     rows = [expect(Row, layer) for layer in layers]
     return *parts, *(summing(row.ranks, bool(facts.setting(row, "retile"))) for row in rows)
 
@@ -246,7 +244,7 @@ def _operands(
     facts: Facts, layer: nn.Module, kind: type[Column | Row], option: str
 ) -> list[_Operand]:
     """`layer.operands()`, if the layer does nothing but multiply by them."""
-    forward = stock.forward_of(facts, layer, _GRADIENT_HOOKS)
+    forward = stock.forward_of(facts, layer, _OUR_WRAPPERS)
     stock.function(facts, forward, sys.modules[kind.__module__], f"{kind.__name__}.forward")
     options = option, "sequence_parallel", "transposed"
     require(not any(facts.setting(layer, name) for name in options))

@@ -4,19 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from ...tp.plan import Dialect, has_plain_experts, refuse
+from ...tp.experts import misfit_of_experts
+from ...tp.steps import Dialect, refuse
 from .. import peft
 from ..imports import classes
-
-# For the families that publish none.
-PLANS = {
-    "gpt2": {
-        "h.*.attn.c_attn": "packed_colwise",
-        "h.*.attn.c_proj": "rowwise",
-        "h.*.mlp.c_fc": "colwise",
-        "h.*.mlp.c_proj": "rowwise",
-    },
-}
+from .families import PLANS
 
 
 def models() -> tuple[type, ...]:
@@ -31,29 +23,42 @@ def models_in(root: nn.Module) -> dict[str, Any]:
     return {name: each for name, each in root.named_modules() if isinstance(each, models())}
 
 
-def _is_stock(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("transformers.")
+def is_stock(module: nn.Module, or_its_bases: bool = False) -> bool:
+    """Whether transformers defines the module's class."""
+    kinds = type(module).__mro__ if or_its_bases else (type(module),)
+    return any(kind.__module__.startswith("transformers.") for kind in kinds)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    falcon = classes("transformers.models.falcon.modeling_falcon", "FalconLinear")
+    return type(module).forward is nn.Linear.forward or type(module) in falcon
 
 
 def _is_embedding(module: nn.Module) -> bool:
     """A scaled one multiplies what its base class looks up."""
     scaled = (
-        isinstance(module, nn.Embedding) and _is_stock(module) and hasattr(module, "embed_scale")
+        isinstance(module, nn.Embedding) and is_stock(module) and hasattr(module, "embed_scale")
     )
     return type(module) is nn.Embedding or scaled
 
 
 def _is_vouched_for(block: nn.Module) -> bool:
-    """Gemma 3n's sparse activation looks across the features, with no parameter to show it."""
-    return _is_stock(block) and not hasattr(block, "activation_sparsity")
+    """Two options work across the features, with no parameter to show it.
+
+    They are Gemma 3n's sparse activation, and BLOOM's own slicing of its row layers.
+    """
+    crosses = hasattr(block, "activation_sparsity") or getattr(block, "slow_but_exact", False)
+    return is_stock(block) and not crosses
 
 
 DIALECT = Dialect(
     unwrapped=peft.unwrapped,
     is_adapter_weight=peft.is_adapter_weight,
+    is_linear=_is_linear,
     is_transposed=lambda module: type(module) in classes("transformers.pytorch_utils", "Conv1D"),
     is_embedding=_is_embedding,
     is_vouched_for=_is_vouched_for,
+    harmless_hooks=("transformers.utils.output_capturing",),
 )
 
 
@@ -69,7 +74,9 @@ def published_plan(root: nn.Module) -> dict[str, str]:
             plan |= {f"{name}.{key}".lstrip("."): style for key, style in found.items()}
             for path, module in model.named_modules(prefix=name):
                 adapted = path.endswith(".base_layer")  # Those stay whole.
-                if hasattr(module, "is_concatenated") and has_plain_experts(module) and not adapted:
+                if hasattr(module, "is_concatenated") and not (
+                    adapted or misfit_of_experts(module)
+                ):
                     plan[path] = "moe_tp_experts"
             embedding = getattr(model, "embed_tokens", None) or getattr(model, "wte", None)
             if embedding and DIALECT.is_plain_embedding(peft.unwrapped(embedding)):
