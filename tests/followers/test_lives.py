@@ -47,7 +47,12 @@ def test_a_bad_count_is_refused(count):
 
 @pytest.mark.parametrize(
     ("options", "cure"),
-    [({"ranks": [0, 1]}, "leave out ranks"), ({"device_map": "cuda"}, "torchrun")],
+    [
+        ({"ranks": [0, 1]}, "leave out ranks"),
+        ({"device_map": "cuda"}, "torchrun"),
+        ({"sequence_parallel": True}, "torchrun"),
+        ({"sharded_loss": True}, "torchrun"),
+    ],
 )
 def test_what_needs_a_launcher_is_refused(options, cure):
     with pytest.raises(ValueError, match=cure):

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import all_reduce_hbm as ar
-from families import EVEN, assert_same_logits, tiny, tokens, with_lora
+from families import EVEN, assert_same_gradients, assert_same_logits, tiny, tokens, with_lora
 from support import taking
 
 
@@ -100,6 +100,20 @@ def test_an_adapters_folder_loads_as_in_transformers(on, tmp_path, options):
         parameter.data.mul_(1.5 if parameter.requires_grad else 1)
     adapted.save_pretrained(tmp_path / "adapter")
     on("shm", 2, loads_adapter, tmp_path / "adapter")
+
+
+def trains_with_options(folder):
+    model = ar.from_pretrained(folder, sequence_parallel=True, sharded_loss=True)
+    saved = set()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.shape) or x, lambda x: x):
+        found = model(tokens(0, 10), labels=tokens(0, 10))
+    assert found.logits is None
+    assert (2, 5, 64) in saved  # A norm's input, with this rank's half of the tokens.
+    assert_same_gradients(model, whole(folder))
+
+
+def test_the_training_options_reach_parallelize(on, folder):
+    on("shm", 2, trains_with_options, folder)
 
 
 def save_with_code(folder):

@@ -116,6 +116,8 @@ def agrees(folder, name, route, package=ar):
     ],
 )
 def test_logits_and_gradients_are_those_of_stock_transformers(on, tmp_path, route, name):
+    if name == "packed" and torch.__version__ < "2.11":
+        pytest.skip("this torch cannot gather the packed gradients of stock transformers")
     save(tmp_path, name)
     on(route, 4, agrees, tmp_path, name, route)
 

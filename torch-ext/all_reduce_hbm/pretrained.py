@@ -29,6 +29,8 @@ def from_pretrained(
     auto_class: type | None = None,
     retile: bool = True,
     plan: Mapping[str, str] | None = None,
+    sequence_parallel: bool = False,
+    sharded_loss: bool = False,
     **options: object,
 ) -> Any:
     """Load a transformers model sharded, each rank reading only its own slices.
@@ -43,18 +45,32 @@ def from_pretrained(
         auto_class: The class that loads it: `AutoModelForCausalLM`, unless given.
         retile: As in `parallelize`.
         plan: As in `parallelize`.
+        sequence_parallel: As in `parallelize`; not with `processes`.
+        sharded_loss: As in `parallelize`; not with `processes`.
         options: They go to transformers' `from_pretrained`. `device_map` may name one device.
 
     Returns:
         What transformers returns: the model, or with `output_loading_info` also its report.
     """
     device = loading.check(options)
-    shard = functools.partial(parallelize, ranks=ranks, retile=retile, plan=plan)
+    shard = functools.partial(
+        parallelize,
+        ranks=ranks,
+        retile=retile,
+        plan=plan,
+        sequence_parallel=sequence_parallel,
+        sharded_loss=sharded_loss,
+    )
     read = functools.partial(_read, name, ranks, auto_class, options, shard, device)
     if processes is None:
         model, report = read()
     elif ranks is not None:
         raise ValueError("processes= starts ranks of its own, so leave out ranks")
+    elif sequence_parallel or sharded_loss:
+        raise ValueError(
+            "sequence_parallel and sharded_loss are for training, which the ranks of processes= "
+            "cannot follow; leave them out, or start the program with torchrun"
+        )
     else:
         model, report = _in_followers(
             processes, device, read, bool(options.get("trust_remote_code"))

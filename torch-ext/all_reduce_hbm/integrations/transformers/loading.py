@@ -49,13 +49,12 @@ def check(options: Mapping[str, object]) -> torch.device | None:
     if (given := options.get("device_map")) is None:
         return None
     named: list[Any] = list(given.values()) if isinstance(given, Mapping) else [given]
-    devices = [] if any(each in _SPREADING for each in named) else [*map(torch.device, named)]
-    if len(set(devices)) != 1:
+    if len({*map(str, named)}) != 1 or named[0] in _SPREADING:
         raise ValueError(
             f"device_map={given!r} would spread the model over devices, but each rank keeps its "
             "slices on one; name that one, as in device_map='neuron', or leave out device_map"
         )
-    return devices[0]
+    return torch.device(named[0])
 
 
 def load(
