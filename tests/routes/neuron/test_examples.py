@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import all_reduce_hbm as ar
-from ranks import ROOT, Ranks, stand_in
+from ranks import ROOT, Ranks, stand_in, unlaunched
 from routes.neuron.test_models import NAME, mistral, publish
 
 pytestmark = pytest.mark.slow
@@ -90,3 +90,39 @@ tokens = model.generate(torch.tensor([[1, 2, 3]]).to("neuron"), max_new_tokens=4
     program = f"ar.init_process_group()\ndevice = 'neuron'\n{program}"
     with torchrun(2) as ranks:
         assert ranks.run(generates, program, tmp_path) == [(expected, 4 * 5, [])] * 2
+
+
+def fine_tunes(program, folder):
+    """Each step's loss, and the adapter's weights as this rank has them."""
+    names = run(program, folder)
+    losses = [entry["loss"] for entry in names["trainer"].state.log_history if "loss" in entry]
+    learnt = [p.detach().cpu().flatten() for p in names["model"].parameters() if p.requires_grad]
+    return losses, torch.cat(learnt).tolist()
+
+
+def test_without_dropout_the_page_fine_tunes_as_the_cpu_does(tmp_path):
+    publish(mistral(128), tmp_path / NAME)
+    program = changed(FINE_TUNING, {"lora_dropout=0.05": "lora_dropout=0"})
+    with Ranks(1, None, setup=unlaunched) as alone:
+        ((expected, _),) = alone.run(fine_tunes, unsharded(program), tmp_path)
+    assert expected == sorted(set(expected), reverse=True)
+    with torchrun(2) as ranks:
+        for losses, _ in ranks.run(fine_tunes, program, tmp_path):
+            assert losses == pytest.approx(expected, abs=1e-4)
+        for by_kernel, by_backend in ranks.run(sums_by_route):
+            assert by_kernel >= 3 * (5 + 4)  # Three steps, forward and backward.
+            assert all(size <= 8 for size in by_backend)  # Only Trainer's own counts.
+
+
+def test_with_dropout_the_page_keeps_the_ranks_equal_and_can_be_resumed(tmp_path):
+    publish(mistral(128), tmp_path / NAME)
+    resuming = {"ar.init_process_group()": "", "epochs=3": "epochs=4"}
+    resuming["train()"] = "train(resume_from_checkpoint=True)"
+    with torchrun(2) as ranks:
+        first, second = ranks.run(fine_tunes, FINE_TUNING, tmp_path)
+        assert first == second
+        (later, weights), other = ranks.run(fine_tunes, changed(FINE_TUNING, resuming), tmp_path)
+    assert (later, weights) == other
+    assert later[:3] == first[0]
+    assert later[3] < later[2]
+    assert (tmp_path / "run" / "adapter" / "adapter_model.safetensors").exists()

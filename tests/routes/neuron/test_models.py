@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.testing import assert_close
 
 import all_reduce_hbm as ar
 from integrations.test_transformers_styles import restoring_the_registry
-from ranks import ROOT, STAND_IN
+from ranks import ROOT, STAND_IN, Ranks, stand_in
 from support import BIN, command, taking
 
 pytestmark = pytest.mark.slow
@@ -133,6 +134,31 @@ def test_the_benchmarks_verdict_names_the_winner_and_its_setting(monkeypatch, ra
     from contenders import CONTENDERS, verdict
 
     assert re.fullmatch(said, verdict(dict(zip(CONTENDERS, rates, strict=True))))
+
+
+def operators_before_the_sums():
+    """The last operator that was launched before each of a step's sums through the backend."""
+    from torch_neuronx import backend, device
+
+    model, tokens = ar.parallelize(mistral(128)).to("neuron"), torch.tensor([[1]]).to("neuron")
+    latest, compute = {}, device.compute
+
+    def noting(func, *arguments):
+        if not func.is_view:
+            latest[len(backend.calls)] = func.overloadpacket.__name__
+        return compute(func, *arguments)
+
+    backend.calls.clear()
+    with torch.no_grad(), taking("dist"), mock.patch.object(device, "compute", noting):
+        model(tokens)
+    return [latest[i] for i, (name, _) in enumerate(backend.calls) if name == "allreduce"]
+
+
+def test_the_benchmarks_baselines_do_not_copy_before_a_sum():
+    with Ranks(2, "neuron", {"ALL_REDUCE_HBM_ROUTE": "dist"}, stand_in) as ranks:
+        for operators in ranks.run(operators_before_the_sums):
+            assert len(operators) == 5
+            assert not {"clone", "copy_"} & set(operators), operators
 
 
 def comparison(**calls):
