@@ -160,3 +160,16 @@ def casts():
 
 def test_a_narrowing_cast_fails_to_compile(on):
     on("nki", 2, casts)
+
+
+def autocasts():
+    x = torch.ones(2, 2).to("neuron").requires_grad_()
+    with torch.autocast("neuron", torch.bfloat16):
+        y = F.linear(x, x)
+        assert (y.dtype, (x + x).dtype) == (torch.bfloat16, torch.float32)
+    y.sum().backward()
+    assert x.grad.tolist() == [[4, 4]] * 2
+
+
+def test_autocast_narrows_products(on):
+    on("nki", 2, autocasts)

@@ -1,4 +1,4 @@
-from . import backend, device  # noqa: F401
+from . import autocast, backend, device  # noqa: F401
 from .distributed import mesh_registry  # noqa: F401
 from .nki_hop import wrap_nki  # noqa: F401
 
