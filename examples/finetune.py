@@ -68,6 +68,7 @@ def main() -> None:
         use_cpu=device.type == "cpu",
     )
     trainer = Trainer(model, arguments, collate, train_dataset=rows)
+    options.out.mkdir(parents=True, exist_ok=True)  # Trainer makes it on the first rank only.
     trainer.train(resume_from_checkpoint=get_last_checkpoint(options.out))
     trainer.save_model(options.out / "adapter")
 
