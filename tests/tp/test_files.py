@@ -218,7 +218,10 @@ def assert_steps_as_released(model, optimiser, expected):
 
 
 def loads_released_files(folder, vocabulary):
-    """That release wrote them on 3 ranks, after one step, and `stepped` after one more."""
+    """That release wrote them on 3 ranks, after one step, and `stepped` after one more.
+
+    Format 3 is from torch 2.10, whose pickled meshes a later torch can open but not use.
+    """
     rank = dist.get_rank()
     own, whole = (torch.load(FILES / folder / f"{name}.pt") for name in (f"rank{rank}", "whole"))
     model = scrambled(released_model(vocabulary))
@@ -229,12 +232,12 @@ def loads_released_files(folder, vocabulary):
     optimiser = torch.optim.SGD(model.parameters())
     optimiser.load_state_dict(own["optimiser"])
     assert_steps_as_released(model, optimiser, whole["stepped"])
-    if folder == "format2":
+    if folder != "format1":
         with pytest.raises(RuntimeError, match=f"shard of rank {(rank + 1) % 3}"):
             model.load_state_dict(torch.load(FILES / folder / f"rank{(rank + 1) % 3}.pt")["model"])
 
 
-@pytest.mark.parametrize(("folder", "vocabulary"), [("format1", 5), ("format2", 7)])
+@pytest.mark.parametrize(("folder", "vocabulary"), [("format1", 5), ("format2", 7), ("format3", 7)])
 def test_the_per_rank_files_of_each_release_load(on, folder, vocabulary):
     on("shm", 3, loads_released_files, folder, vocabulary)
 

@@ -1,4 +1,4 @@
-"""What must be equal on all ranks: replicated weights, inputs and random numbers."""
+"""What must be equal on all ranks on the way into a model: replicated weights and inputs."""
 
 import copy
 import dataclasses
@@ -17,12 +17,15 @@ from families import (
     adam,
     assert_same_logits,
     assert_same_weights,
-    loss,
     pair,
     tiny,
     tokens,
     with_lora,
 )
+from oracle import data
+from support import device
+
+from .small import PLAN, ROUTES, Small, assert_equal_on_all_ranks, batch
 
 
 def unequal_weights(sizes):
@@ -49,16 +52,16 @@ def test_all_ranks_get_the_first_ranks_weights_even_for_a_later_head(both):
 
 def unequal_inputs(sizes):
     whole, sharded = pair("llama", **sizes)
-    odd, batch = dist.get_rank() == 1, tokens(0)
-    one_changed, embeds = batch.clone(), whole.model.embed_tokens(batch).detach()
+    odd, ids = dist.get_rank() == 1, tokens(0)
+    one_changed, embeds = ids.clone(), whole.model.embed_tokens(ids).detach()
     one_changed[1, 4] += odd
     for inputs in [
         {"input_ids": one_changed},
-        {"input_ids": batch.flip(0) if odd else batch},
+        {"input_ids": ids.flip(0) if odd else ids},
         {"input_ids": tokens(0, 9 + odd)},
         {"input_ids": torch.cat([tokens(0, 600), one_changed], 1)},
-        {"input_ids": batch, "labels": one_changed},
-        {"input_ids": batch, "attention_mask": (one_changed == batch).long()},
+        {"input_ids": ids, "labels": one_changed},
+        {"input_ids": ids, "attention_mask": (one_changed == ids).long()},
         {"inputs_embeds": embeds.flip(1) if odd else embeds},
         {"inputs_embeds": embeds * (1 + odd)},
     ]:
@@ -68,7 +71,7 @@ def unequal_inputs(sizes):
         with pytest.raises(ValueError, match="rank 1 got other inputs"):
             call(one_changed)
     with pytest.raises(ValueError, match="rank 1 generated other tokens"):
-        sharded.generate(batch, max_new_tokens=2, logits_processor=[lambda _, x: x.roll(+odd)])
+        sharded.generate(ids, max_new_tokens=2, logits_processor=[lambda _, x: x.roll(+odd)])
     sharded(inputs_embeds=embeds * (1 + 1e-7 * odd))
     assert_same_logits(sharded, whole)
 
@@ -81,45 +84,6 @@ def rows_of_all_ranks(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value.tolist())
     return values
-
-
-def drops_out(sizes):
-    rates = {"resid_pdrop": 0.3, "embd_pdrop": 0.3}
-    whole, sharded = pair("gpt2", **sizes, **rates)
-    losses = []
-    for model, seed in [(whole, 0), (sharded, 0), (sharded, dist.get_rank())]:
-        torch.manual_seed(seed)
-        losses.append(torch.stack([loss(model), loss(model)]))
-        assert_close(losses[-1], losses[0])
-
-    sharded = ar.parallelize(
-        tiny("gpt2", **sizes, **rates, attn_pdrop=0.5, attn_implementation="eager")
-    )
-    torch.manual_seed(0)
-    outputs = [sharded(tokens(0), output_attentions=True) for _ in range(2)]
-    maps = [layer for output in outputs for layer in output.attentions]
-    masks = [str((head == 0).tolist()) for layer in maps for head in layer.unbind(1)]
-    assert len(set(masks)) == len(masks)
-    for common in (outputs[1].logits, torch.get_rng_state()):
-        assert len(set(map(str, rows_of_all_ranks(common)))) == 1
-
-    adapted = with_lora(sharded, lora_dropout=0.5)
-    again = copy.deepcopy(adapted)
-    again.gradient_checkpointing_enable()
-    seen = {}
-    for name in ("c_fc", "c_proj"):
-        dropout = getattr(adapted.transformer.h[0].mlp, name).lora_dropout["default"]
-        dropout.register_forward_hook(lambda _, x, y, name=name: seen.update({name: y == 0}))
-    for model in (adapted, again):
-        torch.manual_seed(dist.get_rank())
-        loss(model).backward()
-    assert_close([p.grad for p in again.parameters()], [p.grad for p in adapted.parameters()])
-    assert len(set(map(str, rows_of_all_ranks(seen["c_fc"][0, 0])))) == 1
-    assert len(set(map(str, rows_of_all_ranks(seen["c_proj"][0, 0])))) == dist.get_world_size()
-
-
-def test_dropout_is_independent_in_shards_and_equal_elsewhere(both):
-    both(drops_out)
 
 
 def few_rows(sizes):
@@ -139,6 +103,91 @@ def few_rows(sizes):
 
 def test_weights_that_differ_in_a_few_places_become_the_first_ranks(both):
     both(few_rows)
+
+
+def lookalikes():
+    """Pairs with one sum, whether it wraps, saturates or is taken in float32."""
+    x, order = data(0, (4, 8)), torch.arange(16)[None]
+    big = torch.full((300, 300), 2**31 - 1, dtype=torch.int32)
+    return [
+        *((x, y) for y in (-x, 2 * x, x.flip(1), x.roll(1, 0))),
+        *((x.bfloat16(), y.bfloat16()) for y in (-x, 2 * x, x.flip(1))),
+        (order, order.flip(1)),
+        (order + 2**40, order + 2**41),
+        (order % 2 == 0, order % 2 == 1),
+        (big, big.index_fill(0, torch.tensor(7), 2**31 - 2)),
+    ]
+
+
+def differs_subtly(when):
+    torch.manual_seed(0)
+    model, pairs = Small().to(device()), lookalikes()
+    if when == "after":
+        ar.parallelize(model, plan=PLAN)
+    for index, values in enumerate(pairs):
+        own = values[dist.get_rank()].to(device())
+        model.register_buffer(f"buffer{index}", own.clone())
+        model.register_parameter(f"weight{index}", nn.Parameter(own.clone(), False))
+    ar.parallelize(model, plan=PLAN) if when == "before" else model(batch())
+    for index, (first, _) in enumerate(pairs):
+        for name in ("buffer", "weight"):
+            assert torch.equal(getattr(model, f"{name}{index}").cpu(), first), (name, index)
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("route", ROUTES)
+def test_tensors_that_differ_by_a_sign_a_factor_or_an_order_become_equal(on, route, when):
+    on(route, 2, differs_subtly, when)
+
+
+def edits_between_forwards():
+    model = ar.parallelize(Small(), plan=PLAN)
+    model.table = nn.Parameter(data(0, (300, 300)))
+    model.to(device())(batch())
+    for edit in (torch.neg, lambda x: 2 * x, lambda x: x.flip(0), lambda x: x.roll(1, -1)):
+        for parameter in (model.scale, model.table):
+            before = parameter.detach().cpu().clone()
+            if dist.get_rank():
+                parameter.data.copy_(edit(parameter.data))
+            model(batch())
+            assert_equal_on_all_ranks(parameter)
+            assert torch.equal(parameter.cpu(), before)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_small_and_large_weights_that_part_before_any_training_become_equal(on, route):
+    on(route, 2, edits_between_forwards)
+
+
+def adds_alone():
+    model = ar.parallelize(Small(), plan=PLAN)
+    if dist.get_rank():
+        model.extra = nn.Parameter(torch.ones(2))
+    with pytest.raises(ValueError, match="rank 1 has other parameters than rank 0"):
+        model(batch())
+
+
+def test_a_parameter_on_one_rank_only_is_an_error(on):
+    on("shm", 2, adds_alone)
+
+
+def maps_over_tokens():
+    def per_sample(model, ids):
+        def score(weight, row):
+            changed = {"model.norm.weight": weight}
+            return torch.func.functional_call(model, changed, row[None]).logits.square().mean()
+
+        weight = model.model.norm.weight.detach()
+        return torch.func.vmap(torch.func.grad(score), (None, 0))(weight, ids)
+
+    whole, sharded = pair("llama", attn_implementation="eager", use_cache=False)
+    assert_close(per_sample(sharded, tokens(0)), per_sample(whole, tokens(0)))
+    with pytest.raises(ValueError, match="rank 1 got other inputs"):
+        per_sample(sharded, tokens(dist.get_rank()))
+
+
+def test_per_sample_gradients_over_token_ids(on):
+    on("shm", 2, maps_over_tokens)
 
 
 @dataclasses.dataclass

@@ -127,5 +127,5 @@ def whole(x: Tensor, operation: str = "a gather") -> Tensor:
         return x.selection(whole(x.source, operation))
     if isinstance(x, DTensor):
         files.check_own(x)
-        return DTensor.full_tensor(x).detach()
+        return local_of(x) if files.cuts_in(x) == [] else DTensor.full_tensor(x).detach()
     return x
