@@ -18,7 +18,7 @@ from sharding import SMOL, step_of
 
 TOKENS = 32
 # All that a step runs only to compare its ranks. None of these calls another.
-PARTS = {
+PARTS: dict[str, list[tuple[object, str]]] = {
     "inputs": [(checks, "require_same"), (checks, "stamps"), (checks, "exempt_new")],
     "weights": [(lockstep.Lockstep, "_label"), (replicas, "keep_equal")],
     "random state": [(rng, "has_dropout"), (rng, "meet")],

@@ -294,6 +294,23 @@ def test_set_state_dict_takes_whole_tensors_even_for_packed_weights(both):
     both(sets_full_state)
 
 
+def lacks_the_wrapped_function():
+    from torch.distributed import _state_dict_utils
+
+    from all_reduce_hbm.tp.state import mend_broadcast_loading
+
+    mend_broadcast_loading.cache_clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr(_state_dict_utils, "_distribute_tensors")
+        assert_same_weights(*reversed(pair("llama", num_hidden_layers=1)))
+        with pytest.raises(RuntimeError, match=r"packed weights.*install an earlier torch"):
+            pair("gpt2", **EVEN)
+
+
+def test_a_torch_without_the_function_that_we_wrap_stops_only_packed_weights(on):
+    on("shm", 2, lacks_the_wrapped_function)
+
+
 def saves_with_others(sizes, folder):
     from accelerate import Accelerator
     from safetensors.torch import load_file, save

@@ -29,7 +29,7 @@ def recording_masks():
     @functools.wraps(dropout)
     def recorded(x, *options, **named):
         y = dropout(x, *options, **named)
-        if not named:  # A function mode repeats the call with names.
+        if options and options[0]:  # A function mode repeats the call, with keywords.
             masks.append((y == 0).cpu())
         return y
 

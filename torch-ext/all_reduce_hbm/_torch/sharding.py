@@ -4,12 +4,13 @@ import contextlib
 import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
-from torch.distributed.tensor import DTensor, placement_types
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, placement_types
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.utils import _pytree
 
@@ -35,23 +36,23 @@ SPEC = "_spec"
 spec_of = operator.attrgetter(SPEC)
 
 
-def packed_shard(dim: int, pieces: int) -> Any:
+def packed_shard(dim: int, pieces: int) -> Placement:
     return placement_types._StridedShard(dim, split_factor=pieces)
 
 
-def new_spec(mesh: Any, placements: Sequence[Any], like: Tensor) -> Any:
+def new_spec(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Spec:
     strides = torch.empty(like.shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), TensorMeta(like.shape, strides, like.dtype))
 
 
-def spec_for(x: Any, dtype: torch.dtype) -> Any:
+def spec_for(x: Any, dtype: torch.dtype) -> Spec:
     spec, meta = x._spec, x._spec.tensor_meta
     if meta.dtype == dtype:
         return spec
     return DTensorSpec(spec.mesh, spec.placements, meta._replace(dtype=dtype))
 
 
-def new_dtensor(cls: Any, local: Tensor, spec: Any) -> Any:
+def new_dtensor(cls: Any, local: Tensor, spec: Spec) -> Any:
     return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
@@ -69,17 +70,19 @@ def dispatching_itself(cls: Any) -> Any:
     return cls
 
 
-def take_over(x: Any, other: Any) -> None:
+def take_over(x: DTensor, other: DTensor) -> None:
     x._local_tensor, x._spec = other._local_tensor, other._spec
 
 
-def renamed(mesh: Any, name: str) -> Any:
+def renamed(mesh: DeviceMesh, name: str) -> DeviceMesh:
     twin = copy.copy(mesh)
     twin._mesh_dim_names, twin._hash = (name,), None
     return twin
 
 
-def mesh_without_groups(cls: Any, device: str, ranks: Sequence[int], name: str) -> Any:
+def mesh_without_groups(
+    cls: type[DeviceMesh], device: str, ranks: Sequence[int], name: str
+) -> DeviceMesh:
     return cls(device, list(ranks), mesh_dim_names=(name,), _init_backend=False)
 
 
@@ -87,11 +90,17 @@ def is_localised_by_ddp(x: Tensor) -> bool:
     return hasattr(x, "_st_info")
 
 
-def before_spreading_full_tensors(spread: Callable[[Any, Tensor], Any]) -> None:
-    """For `broadcast_from_rank0`: `spread(entry, full tensor)` gives the new entry, or None."""
-    from torch.distributed import _state_dict_utils as utils
+def before_spreading_full_tensors(spread: Callable[[object, Tensor], Tensor | None]) -> bool:
+    """For `broadcast_from_rank0`: `spread(entry, full tensor)` gives the new entry, or None.
 
-    stock = utils._distribute_tensors
+    Returns whether torch still has the function that this wraps.
+    """
+    try:
+        from torch.distributed import _state_dict_utils as utils
+
+        stock = utils._distribute_tensors
+    except (ImportError, AttributeError):
+        return False
 
     def distribute(state: Any, keys: list[str], *rest: Any, **options: Any) -> None:
         for key in keys:
@@ -100,6 +109,7 @@ def before_spreading_full_tensors(spread: Callable[[Any, Tensor], Any]) -> None:
         stock(state, keys, *rest, **options)
 
     vars(utils)["_distribute_tensors"] = distribute
+    return True
 
 
 # Tensors and operators.
@@ -132,7 +142,7 @@ def version_of(x: Tensor) -> int | None:
     return None if x.is_inference() else x._version
 
 
-def hooks_of(x: Any) -> tuple[list[Any], list[Any]]:
+def hooks_of(x: Tensor) -> tuple[list[Callable], list[Callable]]:
     """Those on its gradient, and those that run once that is accumulated."""
     first, second = x._backward_hooks or {}, x._post_accumulate_grad_hooks or {}
     return list(first.values()), list(second.values())
@@ -186,9 +196,9 @@ def current_checkpoint() -> object | None:
 parameters_of = operator.attrgetter("_parameters")
 
 
-def forward_hooks_of(module: Any) -> Any:
+def forward_hooks_of(module: nn.Module) -> Mapping[int, Callable]:
     return module._forward_hooks
 
 
-def has_hooks(module: Any) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)

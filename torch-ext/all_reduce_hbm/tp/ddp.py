@@ -1,14 +1,13 @@
 """DistributedDataParallel round a sharded model."""
 
-from typing import Any
-
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .modules import Sharded
 
 
-def check_data_parallel(ddp: Any, model: nn.Module) -> None:
+def check_data_parallel(ddp: DistributedDataParallel, model: nn.Module) -> None:
     """Ranks that divide a layer's work must not also divide the batch."""
     replicas = set(dist.get_process_group_ranks(ddp.process_group))
     for name, module in model.named_modules():

@@ -23,21 +23,25 @@ from .tensor import ShardedTensor, whole
 PATIENCE = 15.0  # Seconds.
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: object) -> bool:
     found = model.parameters() if isinstance(model, nn.Module) else ()
     return any(isinstance(parameter, ShardedTensor) for parameter in found)
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Return the unsharded model's state dict on every rank, in CPU memory. Ties stay ties."""
+    """Return the unsharded model's state dict on every rank, in CPU memory. Ties stay ties.
+
+    Args:
+        model: A model that may be sharded. All its ranks call.
+    """
     return gather_state(model.state_dict(keep_vars=True))
 
 
-def gather_state(state: Any, keep: bool = True) -> Any:
+def gather_state(state: Mapping[str, object], keep: bool = True) -> Any:
     """`state` with whole copies on the CPU. A rank that does not `keep` them only takes part."""
-    done: dict[int, Any] = {}
+    done: dict[int, Tensor | None] = {}
 
-    def copied(x: Tensor) -> Any:
+    def copied(x: Tensor) -> Tensor | None:
         if id(x) not in done:
             full = whole(x).detach()
             is_new = isinstance(x, ShardedTensor) and bool(x.cuts)
@@ -52,6 +56,10 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients so that the whole model's have a 2-norm of at most `max_norm`.
 
     Returns the norm before clipping, which is computed in at least fp32 and equal on all ranks.
+
+    Args:
+        model: A model that may be sharded. All its ranks call.
+        max_norm: The largest norm that is left as it is.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"pass the model itself, not a {type(model).__name__} of its parameters")
@@ -65,7 +73,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     return norm
 
 
-def check_state(model: nn.Module, state: Mapping[str, Any], prefix: str, *_: object) -> None:
+def check_state(model: nn.Module, state: Mapping[str, object], prefix: str, *_: object) -> None:
     """Refuse another rank's state dict before any of it is loaded."""
     for name, parameter in model.named_parameters(prefix[:-1], remove_duplicate=False):
         if isinstance(parameter, ShardedTensor) and hasattr(parameter, "layout_in_use"):
@@ -97,10 +105,10 @@ def _fit_state(state: dict[str, Any], parameter: ShardedTensor) -> None:
 
 
 @contextlib.contextmanager
-def whole_state_dicts(owners: Iterable[Any], keep: bool = True) -> Iterator[None]:
+def whole_state_dicts(owners: Iterable[nn.Module | Optimizer], keep: bool = True) -> Iterator[None]:
     """Meanwhile the `state_dict()` of these modules and optimisers is gathered. All ranks call."""
 
-    def gather(owner: Any, state: Any, *_: object) -> None:
+    def gather(owner: nn.Module | Optimizer, state: dict[str, object], *_: object) -> None:
         if isinstance(owner, nn.Module):
             state.update(with_ties(owner, state))
         state.update(gather_state(state, keep))
@@ -111,7 +119,7 @@ def whole_state_dicts(owners: Iterable[Any], keep: bool = True) -> Iterator[None
         yield
 
 
-def with_ties(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+def with_ties(model: nn.Module, state: Mapping[str, object]) -> dict[str, object]:
     """`state` with the parameters themselves, so that tied ones are gathered once, and stay so."""
     found = dict(model.named_parameters(remove_duplicate=False))
     return OrderedDict((name, found.get(name, x)) for name, x in state.items())
@@ -140,8 +148,14 @@ def mend_broadcast_loading() -> None:
     That is silently wrong, and torch has no hook there, so its function is wrapped.
     """
 
-    def spread(entry: Any, full: Tensor) -> Tensor | None:
-        ours = isinstance(entry, ShardedTensor)
-        return entry.holding(entry.part_of(full).contiguous().clone()) if ours else None
+    def spread(entry: object, full: Tensor) -> Tensor | None:
+        if not isinstance(entry, ShardedTensor):
+            return None
+        return entry.holding(entry.part_of(full).contiguous().clone())
 
-    before_spreading_full_tensors(spread)
+    if not before_spreading_full_tensors(spread):
+        raise RuntimeError(
+            f"packed weights, such as gate_up_proj, cannot be sharded on torch {torch.__version__}"
+            ", whose set_state_dict might then load them wrongly; install an earlier torch, or a "
+            "later all_reduce_hbm"
+        )

@@ -8,7 +8,6 @@ Ranks' files come in three formats:
 """
 
 import dataclasses
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ from .layout import Layout, even_spans
 from .tensor import ShardedTensor
 
 
-def check(given: Any, parameter: ShardedTensor, name: str) -> None:
+def check(given: object, parameter: ShardedTensor, name: str) -> None:
     """Refuse another rank's shard. Nothing is sent."""
     if (record := getattr(given, "shard_layout", None)) is not None:
         theirs, ours = Layout(*record), parameter.layout_in_use
