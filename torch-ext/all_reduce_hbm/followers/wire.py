@@ -44,7 +44,7 @@ def _tensor(data: bytearray | memoryview, dtype: torch.dtype, shape: Sequence[in
 def pack(value: object) -> Message:
     file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
     _Pickler(file, 5, buffer_callback=buffers.append).dump(value)
-    return [file.getbuffer(), *(each.raw() for each in buffers)]
+    return [memoryview(file.getvalue()), *(each.raw() for each in buffers)]
 
 
 def unpack(message: Message) -> Any:
