@@ -130,6 +130,7 @@ def tiny_slots():
     tuning.SLOT_BYTES, tuning.CHUNK_BYTES, tuning.CELL_BYTES = 3072, 1024, 64
     tuning.PIECE_BYTES, tuning.LANE_BYTES, tuning.UNCACHED_BYTES = 320, 128, 4096
     tuning.ONE_SHOT_BYTES = tuning.CROWDED_ONE_SHOT_BYTES = 384
+    tuning.DIRECT_BYTES = 1
     tuning.ways = lambda crowded: tuning.WAYS
 
 

@@ -11,13 +11,13 @@ namespace {
 constexpr size_t kStreamedBytes = 2 << 10;   // Shorter runs do not pay for the fence.
 constexpr size_t kClaimedBytes = 256 << 10;  // The longest run of a peer's lines worth claiming.
 
+}  // namespace
+
 void move(char* to, const char* from, size_t bytes, bool streams) {
   if (to == from || bytes == 0) return;
   if (streams && bytes >= kStreamedBytes) return stream(to, from, bytes);
   std::memcpy(to, from, bytes);
 }
-
-}  // namespace
 
 Lane::Lane(Channel& channel, const Kernels& kernels, const Tuning& tuning, Way way, Span slice,
            bool streams_result)

@@ -34,6 +34,9 @@ inline Span part_of(Span whole, size_t offset, size_t most) {
   return {whole.offset + offset, std::min(most, whole.bytes - offset)};
 }
 
+// Copies, unless `to` is `from`. With `streams`, it writes past the caches.
+void move(char* to, const char* from, size_t bytes, bool streams);
+
 // A lane moves one *slice* of the payload, or of each rank's block of it. Pointers are to the
 // whole.
 class Lane {

@@ -45,7 +45,10 @@ bool await(Channel& channel, const Outcome* outcomes, size_t count) {
 }  // namespace
 
 Collectives::Collectives(Channel& channel, const Kernels& kernels, const Tuning& tuning)
-    : channel_(channel), kernels_(kernels), tuning_(tuning) {
+    : direct(channel, kernels, tuning_, workers),
+      channel_(channel),
+      kernels_(kernels),
+      tuning_(tuning) {
   const size_t least_slot = std::max<size_t>(channel.size(), 3) * kCacheLine;
   tuning_.lanes = std::min<size_t>({tuning.lanes, kMaxLanes, channel.slot_bytes() / least_slot});
 }
@@ -81,12 +84,21 @@ Tuner::Choice Collectives::choose(const Work& work, Tuner*& tuner) {
   return tuner->choose(ways, first);
 }
 
-// Most calls take the channel's own steps and nothing else. The others are enclosed by two more.
-// The first tells each rank's threads, and starts the ranks together. The last tells their times.
+// Every rank asks its tuner once, whether it has made an offer before or learns of one only now.
 template <class Body>
 bool Collectives::run(const Work& work, const Body& body) {
   Tuner* tuner = nullptr;
-  const auto [way, trial] = choose(work, tuner);
+  const Tuner::Choice choice = choose(work, tuner);
+  while (!attempt(work, choice, tuner, body))
+    if (!channel_.starts_over()) return false;
+  return true;
+}
+
+// Most calls take the channel's own steps and nothing else. The others are enclosed by two more.
+// The first tells each rank's threads, and starts the ranks together. The last tells their times.
+template <class Body>
+bool Collectives::attempt(const Work& work, Tuner::Choice choice, Tuner* tuner, const Body& body) {
+  const auto [way, trial] = choice;
   const size_t total = work.bytes * work.blocks, size = channel_.size();
   // A broadcast's slots have one writer anyway, which may run ahead unless the call is enclosed.
   const bool own_slots = way == Way::streamed && channel_.swaps() && work.kind != Kind::broadcast;
@@ -171,22 +183,28 @@ bool Collectives::run_lanes(const Work& work, size_t places, const Body& body) {
 
 bool Collectives::all_reduce(const char* in, char* out, size_t bytes, Type type, Op op,
                              const Norm* norm) {
+  if (const auto done = direct.all_reduce(in, out, bytes, type, op, norm)) return *done;
   Work work = {type <= Type::f16 ? Kind::narrow_sum : Kind::sum, bytes};
   if (norm && bytes) work = {Kind::norm, bytes, 1, norm->width * size_of(type)};
   return run(work, [&](Lane& lane) { return lane.all_reduce(in, out, type, op, norm); });
 }
 
 bool Collectives::all_gather(const char* in, char* out, Block block) {
+  if (const auto done = direct.all_gather(in, out, block, streams(block.bytes() * channel_.size())))
+    return *done;
   return run({Kind::gather, block.bytes(), channel_.size()},
              [&](Lane& lane) { return lane.all_gather(in, out, block); });
 }
 
 bool Collectives::reduce_scatter(const char* in, char* out, Block block, Type type, Op op) {
+  if (const auto done = direct.reduce_scatter(in, out, block, type, op)) return *done;
   return run({Kind::scatter, block.bytes(), channel_.size()},
              [&](Lane& lane) { return lane.reduce_scatter(in, out, block, type, op); });
 }
 
 bool Collectives::all_to_all(const char* in, char* out, size_t bytes) {
+  if (const auto done = direct.all_to_all(in, out, bytes, streams(bytes * channel_.size())))
+    return *done;
   return run({Kind::exchange, bytes, channel_.size()},
              [&](Lane& lane) { return lane.all_to_all(in, out, bytes); });
 }
@@ -222,6 +240,7 @@ bool Collectives::all_to_all_uneven(const char* in, char* out, const Span* sends
 }
 
 bool Collectives::broadcast(const char* in, char* out, size_t bytes, size_t root) {
+  if (const auto done = direct.broadcast(in, out, bytes, root, streams(bytes))) return *done;
   return run({Kind::broadcast, bytes}, [&](Lane& lane) { return lane.broadcast(in, out, root); });
 }
 

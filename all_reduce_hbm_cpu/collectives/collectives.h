@@ -8,6 +8,7 @@
 #pragma once
 
 #include "algorithms.h"
+#include "direct.h"
 #include "workers.h"
 
 namespace arh {
@@ -35,6 +36,7 @@ class Collectives {
 
   Workers workers;  // Its `threads` may differ between ranks, and between calls.
   Team team;
+  Direct direct;
   Traffic traffic;
   Usage usage;
   Dispute dispute;
@@ -75,9 +77,12 @@ class Collectives {
     size_t unit = kCacheLine;  // a slice is a multiple of this
   };
 
+  bool streams(size_t bytes) const { return bytes > tuning_.uncached_bytes && !on_new_pages; }
   Tuner::Choice choose(const Work& work, Tuner*& tuner);
   template <class Body>
   bool run(const Work& work, const Body& body);
+  template <class Body>
+  bool attempt(const Work& work, Tuner::Choice choice, Tuner* tuner, const Body& body);
   template <class Body>
   bool run_lane(Channel& channel, const Work& work, Span slice, Traffic& moved,
                 const Body& body) const;

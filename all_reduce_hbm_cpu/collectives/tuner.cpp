@@ -10,7 +10,7 @@ namespace arh {
 bool Tuning::fits(size_t ranks, size_t slot_bytes) const {
   return (slot_bytes | chunk_bytes | piece_bytes) % kCacheLine == 0 &&
          ranks * kCacheLine <= chunk_bytes && chunk_bytes <= slot_bytes && piece_bytes > 0 &&
-         3 * piece_bytes <= slot_bytes && lane_bytes > 0 && lanes > 0;
+         3 * piece_bytes <= slot_bytes && lane_bytes > 0 && lanes > 0 && direct_bytes > 0;
 }
 
 Tuner::Choice Tuner::choose(Ways ways, Way first) {

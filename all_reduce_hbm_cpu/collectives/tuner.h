@@ -35,6 +35,7 @@ struct Tuning {
   uint64_t lanes;           // the most that every rank has cores for
   uint64_t ways;            // those that may be taken; `plain` serves where none of them does
   uint64_t apart;           // whether the ranks share no cache, as far as the machine says
+  uint64_t direct_bytes;    // the smallest shared input that is worth the two steps of direct.h
 
   bool fits(size_t ranks, size_t slot_bytes) const;
 };

@@ -3,6 +3,7 @@
 #include "courier_binding.h"
 #include "decode_binding.h"
 #include "engine.h"
+#include "heap.h"
 #include "replay.h"
 #include "tensors.h"
 
@@ -19,7 +20,7 @@ namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps, the tuner or a fingerprint.
-constexpr long kProtocol = 9;
+constexpr long kProtocol = 10;
 
 bool alive(void* self, size_t rank) { return holds_lock(engine_of(self).descriptor, rank); }
 
@@ -150,6 +151,10 @@ PyObject* usage(PyObject* self, PyObject*) {
                        static_cast<unsigned long long>(regions));
 }
 
+PyObject* direct_calls(PyObject* self, PyObject*) {
+  return PyLong_FromUnsignedLongLong(engine_of(self).collectives.direct.calls);
+}
+
 const Kernels* kernels_named(const char* name) {
   for (size_t index = 0; const Kernels* kernels = supported_kernels(index); ++index)
     if (std::strcmp(kernels->name, name) == 0) return kernels;
@@ -213,7 +218,7 @@ PyObject* sealed_memfd(PyObject*, PyObject* size) {
   if (PyErr_Occurred()) return nullptr;
   const int made = syscall(SYS_memfd_create, "all_reduce_hbm", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (made >= 0 && syscall(SYS_fchmod, made, 0600) == 0 && ftruncate(made, bytes) == 0 &&
-      fcntl(made, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0)
+      fcntl(made, F_ADD_SEALS, F_SEAL_SHRINK) == 0)
     return PyLong_FromLong(made);
   PyErr_SetFromErrno(PyExc_OSError);
   if (made >= 0) close(made);
@@ -237,6 +242,8 @@ PyMethodDef engine_methods[] = {{"run", run, METH_VARARGS, nullptr},
                                 {"failure", failure, METH_NOARGS, nullptr},
                                 {"traffic", traffic, METH_NOARGS, nullptr},
                                 {"usage", usage, METH_NOARGS, nullptr},
+                                {"direct_calls", direct_calls, METH_NOARGS, nullptr},
+                                {"map_heaps", map_heaps, METH_VARARGS, nullptr},
                                 {}};
 
 PyType_Slot engine_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_engine)},
@@ -260,6 +267,9 @@ PyMethodDef module_methods[] = {{"header_bytes", header_bytes, METH_O, nullptr},
                                 {"sealed_memfd", sealed_memfd, METH_O, nullptr},
                                 {"use_torch", as_method(use_torch), kKeywords, nullptr},
                                 {"isa", isa, METH_O, nullptr},
+                                {"unmap", unmap, METH_VARARGS, nullptr},
+                                {"give_back", give_back, METH_VARARGS, nullptr},
+                                {"memory_at", memory_at, METH_VARARGS, nullptr},
                                 {}};
 
 PyModuleDef_Slot module_slots[] = {{Py_mod_exec, reinterpret_cast<void*>(fill_module)}, {}};

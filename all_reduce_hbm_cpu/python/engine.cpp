@@ -1,5 +1,7 @@
 #include "engine.h"
 
+#include "heap.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 
@@ -106,6 +108,7 @@ bool enter(Engine& engine, size_t bytes) {
   }
   engine.busy = true;
   engine.collectives.workers.threads = threads;
+  engine.collectives.direct.heaps = engine.heaps;
   if (bytes >= kThreadedBytes) release_gil(&engine);
   return true;
 }
@@ -120,7 +123,12 @@ PyObject* execute(Engine& engine, const Plan& plan, const Buffers& buffers) {
   const bool whole = plan.kind == Kind::all_reduce || plan.kind == Kind::all_reduce_rmsnorm ||
                      plan.kind == Kind::broadcast;
   const size_t bytes = plan.block.bytes() * (whole ? 1 : engine.channel.size());
-  return without_gil(engine, bytes, [&] { return run_plan(engine, plan, buffers); });
+  return without_gil(engine, bytes, [&] {
+    if (run_plan(engine, plan, buffers)) return true;
+    if (std::exchange(engine.collectives.direct.exposed, false))
+      withdraw(engine, buffers.out, plan.result_bytes);
+    return false;
+  });
 }
 
 }  // namespace arh

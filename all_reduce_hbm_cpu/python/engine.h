@@ -50,6 +50,8 @@ struct Engine {
   PyObject* segment;  // keeps the mapping and the descriptor alive
   PyObject *count_threads, *say_long_wait;
   int descriptor;
+  Heaps heaps;             // guarded by the GIL; a call works on a copy
+  uint64_t heaps_offset;   // where they start in the segment
   uint64_t long_call;      // the number of the last call that was said to wait long
   bool busy;               // guarded by the GIL
   PyThreadState* sleeper;  // the calling thread while it has released the GIL, else null

@@ -117,6 +117,7 @@ void Channel::post(uint64_t note) {
   if (unchecked_)
     for (size_t i = 0; i < Fingerprint::kWords; ++i)
       mine.fingerprint[i].store(fingerprint_.word[i], relaxed);
+  offer_ = note >> kOfferShift;
   mine.note.store(note, relaxed);
   mine.counter.store(step_);
   if (desk(rank()).sleepers.load() != 0) wake_all(&mine.counter);
@@ -185,15 +186,18 @@ bool Channel::check_peers() {
     corrupt[astray_] = true;
     return give_up(Fault::corrupt, corrupt);
   }
-  bool differ = false;
+  bool differ = false, mixed = false;
   for (size_t peer = 0; unchecked_ && peer < size(); ++peer) {
     if (peer == rank()) continue;
     const Fingerprint theirs = fingerprint_of(peer);
     for (size_t i = 0; i < Fingerprint::kWords; ++i)
       differ |= theirs.word[i] != fingerprint_.word[i];
+    mixed |= note_of(peer) >> kOfferShift != offer_;
   }
   unchecked_ = false;
-  return !differ || fail_as_mismatch();
+  if (differ) return fail_as_mismatch();
+  starts_over_ = mixed;
+  return !mixed;
 }
 
 bool Channel::fail_as_mismatch() {
@@ -212,8 +216,8 @@ bool Channel::give_up(Fault fault, const bool* blamed) {
 
 void Channel::raise_alarm(Fault fault) {
   uint64_t quiet = 0;
-  header().alarm.compare_exchange_strong(quiet, rank() << 8 | static_cast<uint8_t>(fault), release,
-                                         relaxed);
+  header().alarm.compare_exchange_strong(quiet, rank() << 8 | static_cast<uint8_t>(fault),
+                                         std::memory_order_acq_rel);
 }
 
 bool Channel::heed_alarm() {

@@ -6,6 +6,10 @@
 // and one for odd. The first step of a call also carries a fingerprint, in its counter's cache
 // line, which every rank compares before it writes any output. Any step may carry a *note* there.
 //
+// The top bits of a call's first note are its *offer*, which is zero unless the rank wants to do
+// without the slots (direct.h). If the offers differ, every rank sees that, drops the step and
+// *starts over* with none. A dropped step counts for the rules below like any other.
+//
 // Data is copied through the slots, since process_vm_readv is slower at every size. The counter has
 // a line of its own, since polling flags inside the payload takes its lines from their writer.
 //
@@ -45,12 +49,14 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 
 namespace arh {
 
 constexpr size_t kMaxRanks = 256;
 constexpr size_t kMaxLanes = 64;
 constexpr size_t kCacheLine = 64;
+constexpr int kOfferShift = 62;
 
 // What the ranks must agree on. The core only compares it.
 struct Fingerprint {
@@ -87,7 +93,7 @@ struct ChannelOptions {
 };
 
 // One rank's end of a segment, for one thread at a time. Methods that return false have failed
-// for good: failure() says why.
+// for good, and failure() says why, unless the call starts_over().
 class Channel {
  public:
   // The segment starts as zeros, but for its first 64 bytes, which are left to its creator.
@@ -120,6 +126,8 @@ class Channel {
   bool wait();
   bool exchange(uint64_t note = 0) { return post(note), wait(); }
   uint64_t note_of(size_t rank) const;  // of the step that was waited for last
+  // Whether the last wait() returned false only because the offers differed. Ask it once.
+  bool starts_over() { return std::exchange(starts_over_, false); }
 
   char* outbox() const { return slot(rank(), step_ + 1); }
   const char* inbox(size_t peer) const { return slot(peer, step_); }
@@ -162,9 +170,9 @@ class Channel {
   bool swaps_;
   ChannelOptions options_;
   Watch watch_;
-  uint64_t step_ = 0, call_ = 0;
+  uint64_t step_ = 0, call_ = 0, offer_ = 0;
   Fingerprint fingerprint_ = {};
-  bool unchecked_ = false, waited_long_ = false;
+  bool unchecked_ = false, waited_long_ = false, starts_over_ = false;
   size_t astray_ = kMaxRanks;  // a peer whose counter is too far ahead to be true
   Failure failure_;
 };

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPING
 
 from .autograd import NkiAllReduce
 from .backend import register as _register_backend
+from .buffers import empty
 from .collectives import (
     all_gather,
     all_reduce,
@@ -48,6 +49,7 @@ __all__ = [
     "clip_grad_norm_",
     "copy_to_group",
     "describe",
+    "empty",
     "explain",
     "from_pretrained",
     "full_state_dict",

@@ -16,6 +16,11 @@ def sealed_memfd(nbytes: int, /) -> int: ...
 def use_torch(**names: object) -> None:
     """See core/replay.py and tensors.h."""
 
+def memory_at(address: int, nbytes: int, /) -> memoryview: ...
+def give_back(address: int, nbytes: int, /) -> None:
+    """Free these pages of a heap. They read as zeros afterwards."""
+
+def unmap(address: int, nbytes: int, /) -> None: ...
 def header_bytes(size: int, /) -> int: ...
 def isa(index: int, /) -> str | None:
     """The instruction sets that this CPU has, best first; None past the last."""
@@ -96,6 +101,13 @@ class Engine:
 
     def traffic(self) -> tuple[int, int, int]:
         """Steps taken, and bytes written to and read from the segment."""
+
+    def map_heaps(self, offset: int, nbytes: int, /) -> int:
+        """Map a heap of `nbytes` for each rank, from `offset` in the segment. Return the address,
+        which must stay mapped for as long as the engine runs calls."""
+
+    def direct_calls(self) -> int:
+        """How many calls have worked on the peers' tensors directly."""
 
     def usage(self) -> tuple[int, int, int]:
         """The latest collective's way and lanes, and the parallel regions of all lanes so far."""

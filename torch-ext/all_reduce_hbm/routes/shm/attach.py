@@ -14,7 +14,7 @@ import torch
 
 from ... import errors
 from ...errors import FirstFailure, by_rank
-from . import courier, native, placement, tuning
+from . import courier, heap, native, placement, tuning
 from .faults import say_waiting
 from .route import ShmRoute
 from .segment import Mailbox, Segment, reachable, send
@@ -23,7 +23,7 @@ Card = dict[str, Any]
 
 
 class Attached(NamedTuple):
-    hosts: list[list[int]]  # Places in the group.
+    hosts: list[list[int]]  # For each, its ranks' indices in the group.
     route: ShmRoute | None  # None if this rank is alone on its host.
     problems: str = ""  # With any, there are no hosts and no route.
 
@@ -101,6 +101,7 @@ class Attacher:
             "host": host,
             "token": self._segment.token,
             "slot_bytes": tuning.SLOT_BYTES,
+            "heap_bytes": heap.heap_bytes(len(host)),
             "tuning": tuning.tuning(
                 size=len(host),
                 lanes=min(placement.fair_shares(cores)),
@@ -116,9 +117,9 @@ class Attacher:
             if self._segment is None:
                 nbytes = _segment_bytes(len(host), offer["slot_bytes"])
                 self._segment = self._mailbox.collect(offer["token"], nbytes)
-            place = host.index(self._rank)
-            self._segment.reserve(header(place), header(place + 1) - header(place))
-            self._segment.claim(place, header(len(host)) + place * area, area)
+            index = host.index(self._rank)
+            self._segment.reserve(header(index), header(index + 1) - header(index))
+            self._segment.claim(index, header(len(host)) + index * area, area)
         return {}
 
     def _start(
@@ -128,26 +129,27 @@ class Attacher:
             return None
         host = offer["host"]
         ranks, area = [self._ranks[rank] for rank in host], 2 * offer["slot_bytes"]
-        place = host.index(self._rank)
-        share = placement.fair_shares(_masks(cards, host, "cores"))[place]
+        index = host.index(self._rank)
+        share = placement.fair_shares(_masks(cards, host, "cores"))[index]
         team = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
         engine = native.core.Engine(
             segment=self._segment,
             address=self._segment.address,
             descriptor=self._segment.descriptor,
-            rank=place,
+            rank=index,
             size=len(host),
             slot_bytes=offer["slot_bytes"],
             tuning=array.array("Q", offer["tuning"]).tobytes(),
             timeout=timeout,
-            crowded=placement.fair_shares(_masks(cards, host, "home"))[place] == 0,
+            crowded=placement.fair_shares(_masks(cards, host, "home"))[index] == 0,
             isa=native.isas(isa)[0],
             openmp=tuple(native.openmp_address(name) if share > 1 else 0 for name in team),
             count_threads=torch.get_num_threads,
             long_wait=errors.LONG_WAIT_SECONDS,
-            say_long_wait=functools.partial(say_waiting, ranks, place),
+            say_long_wait=functools.partial(say_waiting, ranks, index),
         )
-        return ShmRoute(engine, self._segment, ranks, place, area, timeout, self._failure)
+        sizes = area, offer["heap_bytes"]
+        return ShmRoute(engine, self._segment, ranks, index, *sizes, timeout, self._failure)
 
 
 def _segment_bytes(size: int, slot_bytes: int) -> int:

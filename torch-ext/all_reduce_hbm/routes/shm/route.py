@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +16,7 @@ from ..base import FUSED, UNEVEN, Call, Run, Shape, result_shape
 from ..overlap import OverlappingRoute, Piece
 from . import native, plans
 from .faults import explain_failure
+from .heap import Heap
 from .segment import Segment
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class ShmRoute(OverlappingRoute):
         ranks: list[int],
         rank: int,
         area_bytes: int,
+        heap_bytes: int,
         timeout: float,
         failure: FirstFailure,
     ) -> None:
@@ -44,6 +47,7 @@ class ShmRoute(OverlappingRoute):
         self.ranks, self.rank, self.size = ranks, rank, len(ranks)
         self.piece_bytes = area_bytes // 3 // 64 * 64
         self.timeout, self.failure, self._compared = timeout, failure, b""
+        self._heap_bytes, self._opening = heap_bytes, threading.Lock()
 
     def refusal(self, call: Call, shape: Shape, dtype: torch.dtype) -> str | None:
         if call.collective in plans.KINDS[:-1]:
@@ -86,6 +90,20 @@ class ShmRoute(OverlappingRoute):
                 self.fail(plan)
 
         return compare
+
+    def empty(self, like: Tensor) -> Tensor:
+        """Return a tensor like this one in the rank's heap."""
+        try:
+            with self._opening:
+                if self.segment.heap is None:
+                    position = self.rank, self.size, self._heap_bytes
+                    self.segment.heap = Heap(self.engine, len(self.segment.memory), *position)
+            return self.segment.heap.empty(self.segment.descriptor, like)
+        except OSError as error:
+            raise torch.OutOfMemoryError(
+                f"rank {self.ranks[self.rank]} cannot get {like.nbytes} bytes of shared memory "
+                f"({error.strerror}); free other shared tensors, or use torch.empty"
+            ) from error
 
     def set_timeout(self, seconds: float) -> None:
         self.timeout = seconds

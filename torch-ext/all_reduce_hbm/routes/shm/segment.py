@@ -13,9 +13,12 @@ import socket
 import struct
 import sys
 import weakref
+from typing import TYPE_CHECKING
 
 from . import native
 
+if TYPE_CHECKING:
+    from .heap import Heap
 if sys.platform != "win32":
     import fcntl
 
@@ -24,6 +27,8 @@ TOKEN_BYTES = 16
 
 class Segment:
     """A mapped memfd. Takes over the descriptor, and closes it when collected."""
+
+    heap: "Heap | None" = None  # Held here, so that it stays mapped for as long as the engine.
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

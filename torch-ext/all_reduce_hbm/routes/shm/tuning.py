@@ -21,6 +21,7 @@ UNCACHED_BYTES = 8 << 20
 # What a rank may read from all its peers together to save a step: normally, and when ranks
 # outnumber cores, so that a step costs context switches.
 ONE_SHOT_BYTES, CROWDED_ONE_SHOT_BYTES = 16 << 10, 64 << 10
+DIRECT_BYTES = 1 << 10  # A smaller shared tensor is copied through the slots, which saves a step.
 
 
 class Tuning(NamedTuple):
@@ -32,6 +33,7 @@ class Tuning(NamedTuple):
     lanes: int
     ways: int
     apart: bool
+    direct_bytes: int
 
 
 def ways(crowded: bool) -> list[str]:
@@ -50,4 +52,5 @@ def tuning(size: int, lanes: int, crowded: bool, caches: list[int]) -> Tuning:
         lanes=max(1, lanes),
         ways=sum(1 << WAYS.index(way) for way in ways(crowded)),
         apart=len(caches) > 1,
+        direct_bytes=DIRECT_BYTES,
     )
