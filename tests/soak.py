@@ -1,4 +1,4 @@
-"""Seeded random calls back to back, on overlapping groups, with every result checked."""
+"""Seeded random calls on overlapping groups and shared tensors, with every result checked."""
 
 import argparse
 import functools
@@ -11,6 +11,7 @@ import torch.distributed as dist
 import all_reduce_hbm as ar
 from oracle import COLLECTIVES, FLOATS, answer, assert_same, data
 from ranks import Ranks
+from support import shared as in_heap
 from support import taking
 
 GROUPS = [[0, 1, 2, 3], [0, 1], [2, 3], [1, 2], [0, 2, 3], [0, 1, 3]]
@@ -47,15 +48,21 @@ def soak(calls, seed):
                 ["sum", "sum", "max", "min"] + ["avg"] * (dtype in FLOATS)
             )
         start, in_place = shared.randrange(10_000), shared.random() < 0.5
+        sharers = shared.choice([(), (), group, group, group[:1], group[1:]])
         if rank not in group:
             continue
         xs = [stock(peer, dtype)[start : start + shape[0] * shape[1]].view(shape) for peer in group]
         expected = answer(collective, xs, group.index(rank), root=root, **options)
         x = xs[group.index(rank)].clone()
+        if rank in sharers:  # A view that starts at another place on each rank.
+            lead = x.new_zeros(own.randrange(70))
+            x = in_heap(torch.cat([lead, x.view(-1)]), group)[len(lead) :].view(shape)
         if collective == "broadcast":
             options["src"] = group[root]
-        if collective == "all_reduce" and in_place:
+        if in_place and collective in ("all_reduce", "all_to_all", "broadcast"):
             options["out"] = x
+        elif rank in sharers and own.random() < 0.8:
+            options["out"] = ar.empty(expected.shape, dtype=dtype, ranks=group)
         if own.random() < 0.002:
             time.sleep(own.random() * 0.005)
         with taking("shm"):

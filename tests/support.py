@@ -78,6 +78,21 @@ def assert_completed(work):
     assert work.is_completed() or torch.__version__ < "2.16"
 
 
+def shared(x, ranks=None):
+    """A copy of `x` from `ar.empty`, outside autograd."""
+    import all_reduce_hbm as ar
+
+    return ar.empty(x.shape, dtype=x.dtype, ranks=ranks, device=x.device).copy_(x.detach())
+
+
+def direct_calls(ranks=None):
+    """How many of this group's calls have worked on the peers' tensors, and not through slots."""
+    from all_reduce_hbm.core.group import members_of
+    from all_reduce_hbm.core.registry import communicator_of
+
+    return communicator_of(members_of(ranks)).agreement().shm.engine.direct_calls()
+
+
 def private_bytes():
     status = Path("/proc/self/status").read_text()
     return int(status.split("RssAnon:")[1].split()[0]) * 1024

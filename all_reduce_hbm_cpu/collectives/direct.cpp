@@ -116,7 +116,8 @@ std::optional<bool> Direct::all_gather(const char* in, char* out, Block block, b
   const size_t size = channel_.size(), rank = channel_.rank();
   return run(in, block.bytes(), nullptr, [&](const Tensors& all) {
     for_each_run(block, [&](size_t at, size_t whole, size_t bytes) {
-      for (size_t turn = 0; turn < size; ++turn) {  // Staggered, so that ranks read different peers.
+      for (size_t turn = 0; turn < size;
+           ++turn) {  // Staggered, so that ranks read different peers.
         const size_t owner = (rank + turn) % size;
         move(out + whole + owner * block.row_bytes, all.in[owner] + at, bytes, streams);
       }

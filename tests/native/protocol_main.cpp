@@ -66,7 +66,7 @@ void give_threads(Collectives& run, unsigned threads) {
 }
 
 Tuning tuning_of(Ways ways, size_t lanes, size_t piece_bytes = 320) {
-  return {512, piece_bytes, 96, 128, 1024, lanes, ways, false};
+  return {512, piece_bytes, 96, 128, 1024, lanes, ways, false, 1};
 }
 
 void on_ranks(size_t size, double timeout, const std::function<void(Channel&)>& body) {
@@ -111,6 +111,18 @@ void norm_call(Collectives& run, size_t size, size_t rows, size_t width) {
     CHECK(hidden[i] == float(2 * size + 2) && std::fabs(normed[i] - 3) < 1e-5f);
 }
 
+// Element `i` of this rank's result. The kinds are all_reduce, all_gather, reduce_scatter,
+// all_to_all and broadcast.
+int32_t answer(size_t kind, const Channel& channel, size_t call, size_t rows, size_t width,
+               size_t i) {
+  const size_t rank = channel.rank(), size = channel.size(), count = rows * width;
+  if (kind == 0) return sum(size, call, i);
+  if (kind == 1) return value(i / width % size, call, i / width / size * width + i % width);
+  if (kind == 2) return sum(size, call, (i / width * size + rank) * width + i % width);
+  if (kind == 3) return value(i / count, call, rank * count + i % count);
+  return value(call % size, call, i);
+}
+
 void random_call(Channel& channel, Collectives& run, size_t call, Random& shared) {
   const size_t rank = channel.rank(), size = channel.size(), kind = shared() % 7;
   const size_t rows = shared() % 4, width = shared() % (call % 3 ? 20 : 300), count = rows * width;
@@ -118,32 +130,23 @@ void random_call(Channel& channel, Collectives& run, size_t call, Random& shared
   CHECK(channel.begin({{kind, rows, width}}));
   Values in = input(rank, call, kind == 2 || kind == 3 ? count * size : count);
   Values out(kind == 1 || kind == 3 ? count * size : count);
-  std::function<int32_t(size_t)> expected;
   if (kind == 0) {
     if (call % 2) out = in;
     CHECK(run.all_reduce(raw(call % 2 ? out : in), raw(out), count * 4, Type::i32, Op::sum));
-    expected = [&](size_t i) { return sum(size, call, i); };
   } else if (kind == 1) {
     CHECK(run.all_gather(raw(in), raw(out), block));
-    expected = [&](size_t i) {
-      return value(i / width % size, call, i / width / size * width + i % width);
-    };
   } else if (kind == 2) {
     CHECK(run.reduce_scatter(raw(in), raw(out), block, Type::i32, Op::sum));
-    expected = [&](size_t i) {
-      return sum(size, call, (i / width * size + rank) * width + i % width);
-    };
   } else if (kind == 3) {
     if (call % 2) out = in;
     CHECK(run.all_to_all(raw(call % 2 ? out : in), raw(out), count * 4));
-    expected = [&](size_t i) { return value(i / count, call, rank * count + i % count); };
   } else if (kind == 4) {
     CHECK(run.broadcast(raw(in), raw(out), count * 4, call % size));
-    expected = [&](size_t i) { return value(call % size, call, i); };
   } else {
     return kind == 5 ? uneven_call(run, rank, size, call) : norm_call(run, size, rows, width);
   }
-  for (size_t i = 0; i < out.size(); ++i) CHECK(out[i] == expected(i));
+  for (size_t i = 0; i < out.size(); ++i)
+    CHECK(out[i] == answer(kind, channel, call, rows, width, i));
 }
 
 // Ranks have different numbers of threads in every call, and far more than there are cores.
@@ -174,6 +177,62 @@ Kernels spying() {
     kPortable.reduce(job, begin, end);
   };
   return kernels;
+}
+
+// Each rank shares its input, its output, both or neither, and uses both again straight after.
+void direct_calls(size_t size, size_t calls) {
+  constexpr size_t kHeapInts = 4096;
+  Values heaps(size * kHeapInts);
+  on_ranks(size, 60, [&](Channel& channel) {
+    Collectives run(channel, kPortable, tuning_of(kAllWays, 3));
+    run.direct.heaps = {raw(heaps), 4 * kHeapInts};
+    const size_t rank = channel.rank();
+    Random shared(size), own(rank + 100);
+    for (size_t call = 0; call < calls; ++call) {
+      give_threads(run, 1 + own() % 3);
+      const size_t kind = shared() % 5, rows = kind == 3 ? 1 : 1 + shared() % 3;
+      const size_t width = 1 + shared() % 110, count = rows * width;
+      const bool in_place = shared() % 2 && kind != 1 && kind != 2, all_share = shared() % 2;
+      Values given = input(rank, call, kind == 2 || kind == 3 ? count * size : count);
+      Values result(kind == 1 || kind == 3 ? count * size : count);
+      int32_t *in = given.data(), *out = result.data(), *const heap = &heaps[rank * kHeapInts];
+      if (all_share || own() % 2) in = heap + own() % 99;
+      if (all_share || own() % 2) out = heap + kHeapInts / 2 + own() % 99;
+      if (in_place) out = in;
+      std::memmove(in, given.data(), 4 * given.size());
+      char *const from = reinterpret_cast<char*>(in), *const to = reinterpret_cast<char*>(out);
+      const Block block = {rows, width * 4};
+      const uint64_t before = run.direct.calls;
+      CHECK(channel.begin({{kind, rows, width}}));
+      CHECK(kind == 0   ? run.all_reduce(from, to, count * 4, Type::i32, Op::sum)
+            : kind == 1 ? run.all_gather(from, to, block)
+            : kind == 2 ? run.reduce_scatter(from, to, block, Type::i32, Op::sum)
+            : kind == 3 ? run.all_to_all(from, to, count * 4)
+                        : run.broadcast(from, to, count * 4, call % size));
+      CHECK(!run.direct.exposed && (!all_share || run.direct.calls == before + 1));
+      for (size_t i = 0; i < result.size(); ++i)
+        CHECK(out[i] == answer(kind, channel, call, rows, width, i));
+    }
+  });
+}
+
+// Rank 1 stalls while it reads. Rank 0 gives up, though it has posted both steps of the call.
+void a_late_reader_gets_no_result() {
+  const Kernels kernels = spying();
+  Values heaps(2 * 64), outs[2] = {Values(64), Values(64)};
+  std::atomic<bool> over{false};
+  spy = [&](const Reduction& job) {
+    while (job.out == raw(outs[1]) && !over) std::this_thread::yield();
+  };
+  on_ranks(2, 0.2, [&](Channel& channel) {
+    Collectives run(channel, kernels, tuning_of(kAllWays, 1));
+    run.direct.heaps = {raw(heaps), 256};
+    const char* const in = raw(heaps) + 256 * channel.rank();
+    CHECK(channel.begin({}) &&
+          !run.all_reduce(in, raw(outs[channel.rank()]), 256, Type::i32, Op::sum));
+    CHECK(channel.failure().fault == Fault::timeout);
+    over = true;
+  });
 }
 
 // Thread i has the i-th quarter of every call. Streamed, what rank 1 sends lies in rank 1's area,
@@ -299,6 +358,8 @@ int main() {
   for (Ways way = 1; way < kAllWays; way *= 2)
     for (size_t piece_bytes : {64, 320})
       random_calls(2, tuning_of(way, 6, piece_bytes), 100, kPortable);
+  for (size_t size : {2, 3, 5}) direct_calls(size, 1500 / size);
+  a_late_reader_gets_no_result();
   lanes_keep_their_slices();
   a_lane_stalls(Fault::abandoned, 60, [] { ctrl_c = true; });
   a_lane_stalls(Fault::lost, 60, [] { dead_rank = 1; });

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import all_reduce_hbm as ar
 from oracle import data
-from support import device, taking
+from support import device, direct_calls, shared, taking
 
 WIDTH = 8
 
@@ -26,6 +26,7 @@ class Case(NamedTuple):
     size: int
     route: str
     rows: int = 12  # Neuron tensors reach the kernels only with 128 for each rank.
+    shares: bool = False  # Whether the inputs come from ar.empty.
 
     def route_of(self, call):
         lacking = {"staged": ("all_to_all", "broadcast"), "nki": ("avg", "max", "broadcast")}
@@ -37,13 +38,17 @@ class Case(NamedTuple):
     def inputs(self, *batch):
         """It also moves the weight, which a transform or a graph would wrap if it did so."""
         WEIGHTS[device().type] = WEIGHTS["cpu"].to(device())
-        return [data(peer, (*batch, self.rows, WIDTH)) for peer in range(self.size)]
+        return [self.placed(data(peer, (*batch, self.rows, WIDTH))) for peer in range(self.size)]
+
+    def placed(self, x):
+        return shared(x) if self.shares else x
 
 
 every_route = pytest.mark.parametrize(
     "case",
     [
         pytest.param(Case("shm", 3, "shm"), id="shm"),
+        pytest.param(Case("tiny", 3, "shm", shares=True), id="shared"),
         pytest.param(Case("staged", 3, "staged"), id="staged"),
         pytest.param(Case("dist", 3, "dist"), id="dist"),
         pytest.param(Case("shm", 1, "local"), id="local"),
@@ -212,6 +217,27 @@ def values(case):
             assert torch.equal(x.cpu(), xs[rank]), name
 
 
+def from_ar_empty(case):
+    rank, xs = dist.get_rank(), case.inputs()
+    for name, operation in ALL.items():
+        x, expected = shared(xs[rank].to(device())), operation.whole(xs)[rank]
+        assert type(x) is type(torch.empty(1, device=device()))
+        assert x.device.type == device().type
+        before = case.shares and direct_calls()
+        with case.taking(operation.forward):
+            same(operation.ours(x), expected, name)
+            if operation.takes_out:
+                out = ar.empty(expected.shape, device=device())
+                same(operation.ours(x, out=out), expected, name)
+                assert not case.shares or direct_calls() > before, name
+        assert torch.equal(x.cpu(), xs[rank]), name
+
+
+@every_route
+def test_tensors_from_ar_empty(on, case):
+    on(case.kind, case.size, from_ar_empty, case)
+
+
 @every_route
 def test_values_from_any_strides_are_new_contiguous_tensors(on, case):
     on(case.kind, case.size, values, case)
@@ -336,18 +362,18 @@ def test_results_can_be_edited_in_place(on, case):
 def outputs(case):
     rank, xs = dist.get_rank(), case.inputs()
     for name, operation in [item for item in ALL.items() if item[1].takes_out] * 2:
-        x, expected = xs[rank].to(device(), copy=True), operation.whole(xs)[rank]
+        x, expected = case.placed(xs[rank].to(device(), copy=True)), operation.whole(xs)[rank]
         wide = torch.full((*expected.shape, 2), 99.0).to(device())
         with case.taking(operation.forward):
             first = operation.ours(x)
-            for out in (torch.empty_like(first), wide[..., 0]):
+            for out in (case.placed(torch.empty_like(first)), wide[..., 0]):
                 version = out._version
                 assert operation.ours(x * 2, out=out) is out
                 assert out._version > version, name
                 same(out, expected * 2, name)
             for place in (0, rank):  # The smaller of the two lies in the larger.
-                shared = x.new_empty(max(x.numel(), first.numel()))
-                parts = [shared.chunk(len(shared) // y.numel()) for y in (x, first)]
+                both = case.placed(x.new_empty(max(x.numel(), first.numel())))
+                parts = [both.chunk(len(both) // y.numel()) for y in (x, first)]
                 source, out = (chunks[place % len(chunks)] for chunks in parts)
                 operation.ours(source.view(x.shape).copy_(x), out=out.view(first.shape))
                 same(out.view(first.shape), expected, name)

@@ -5,7 +5,7 @@ gradient, or *sharded*, where each goes on differently and the gradients must be
 """
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -25,16 +25,23 @@ Grads = tuple[Tensor | None, ...]
 Done = tuple[Tensor, ...]  # A result, in a tuple, where autograd does not take it for an input.
 
 
+class Context(Protocol):
+    """What a forward leaves in autograd's context for its backward."""
+
+    members: Members
+    call: Call
+
+
 class NkiAllReduce(Function):
     """`NkiAllReduce.apply(x, ranks=None, lnc=None, retile=False)`: a sum over the group.
 
     The backward is the identity, as befits the output of a row-parallel matmul. Despite its name
-    it runs on every route.
+    it runs on every route. `x`, `ranks`, `lnc` and `retile` are as for `all_reduce`.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, ranks: Ranks = None, lnc: int | None = None, retile: bool = False
+        ctx: Context, x: Tensor, ranks: Ranks = None, lnc: int | None = None, retile: bool = False
     ) -> Tensor:
         bound = bind(x, request := ("all_reduce", ranks, lnc, "sum", retile))
         ctx.members, ctx.call = bound.members, bound.call
@@ -45,7 +52,7 @@ class NkiAllReduce(Function):
         return run(x, bound.members, bound.call)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("CopyToGroup", "all_reduce", ctx, grad)
 
     @classmethod
@@ -55,7 +62,7 @@ class NkiAllReduce(Function):
         request = "all_reduce", ranks, lnc, "sum", retile
         if are_transforms_active():
             return AllReduce.apply(x, *checked(x, *request))
-        if cls is NkiAllReduce and not is_dynamo_compiling():  # Autograd is slow, and may be idle.
+        if cls is NkiAllReduce and not is_dynamo_compiling():  # Skip autograd if it has no work.
             if (y := replay(request, x)) is not None:
                 return y
             if not getattr(x, "requires_grad", True) and (bound := bind(x, request)).direct:
@@ -67,7 +74,7 @@ class Pair(Function):
     """Runs `call` forward, unless its result is given in `done`. Subclasses add the backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, members: Members, call: Call, done: Done = ()) -> Tensor:
+    def forward(ctx: Context, x: Tensor, members: Members, call: Call, done: Done = ()) -> Tensor:
         ctx.members, ctx.call = members, call
         return editable(done[0] if done else run(x, members, call))
 
@@ -80,64 +87,64 @@ class Pair(Function):
 
 class AllReduce(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("CopyToGroup", "all_reduce", ctx, grad)
 
 
 class CopyToGroup(Pair):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, members: Members, call: Call, _: Done = ()) -> Tensor:
+    def forward(ctx: Context, x: Tensor, members: Members, call: Call, _: Done = ()) -> Tensor:
         ctx.members, ctx.call = members, call
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("AllReduce", "all_reduce", ctx, grad)
 
 
 class AllGather(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("ReduceScatter", "reduce_scatter", ctx, grad)
 
 
 class ReduceScatter(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("AllGather", "all_gather", ctx, grad)
 
 
 class GatherFromGroup(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("OwnSlice", "all_gather", ctx, grad)
 
 
 class OwnSlice(Pair):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, members: Members, call: Call, _: Done = ()) -> Tensor:
+    def forward(ctx: Context, x: Tensor, members: Members, call: Call, _: Done = ()) -> Tensor:
         ctx.members, ctx.call = members, call
         length = x.shape[call.dim] // len(members.ranks)
         return editable(x.narrow(call.dim, members.rank * length, length).clone())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("GatherFromGroup", "all_gather", ctx, grad)
 
 
 class AllToAll(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Grads:
+    def backward(ctx: Context, grad: Tensor) -> Grads:
         return _then("AllToAll", "all_to_all", ctx, grad)
 
 
 class Broadcast(Pair):
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> None:
+    def backward(ctx: Context, grad: Tensor) -> None:
         check_gradient_rule(ctx.call)
 
 
-def _then(pair: str, collective: str, ctx: Any, grad: Tensor) -> Grads:
+def _then(pair: str, collective: str, ctx: Context, grad: Tensor) -> Grads:
     """The backward of `ctx.call`, as another pair's forward, so that it has a backward too."""
     members, call = ctx.members, ctx.call
     check_gradient_rule(call)  # Under vmap, the forward could not tell that it would come to this.
@@ -151,7 +158,7 @@ class _Transformed(Function):
 
     @staticmethod
     @opaque
-    def forward(x: Tensor, members: Members, call: Call, pair: Any) -> Tensor:
+    def forward(x: Tensor, members: Members, call: Call, pair: type[Pair]) -> Tensor:
         return pair.forward(SimpleNamespace(), x, members, call)
 
     @staticmethod
@@ -164,7 +171,9 @@ class _Transformed(Function):
 
     @staticmethod
     @opaque
-    def vmap(_: Any, dims: Any, x: Tensor, members: Members, call: Call, pair: Any) -> Any:
+    def vmap(
+        _: object, dims: tuple[int, ...], x: Tensor, members: Members, call: Call, pair: type[Pair]
+    ) -> tuple[Tensor, int]:
         """With the batch last, the call's own dimension stays where it is."""
         x = x.movedim(dims[0], -1)
         y = pair.apply(x[None] if x.ndim == 1 and "gather" in call.collective else x, members, call)
@@ -185,7 +194,7 @@ def through(pair: str, x: Tensor, members: Members, call: Call) -> Tensor:
     return _apply_by_name(pair, x, constant(tuple(members)), constant(tuple(call)))
 
 
-def _apply_by_name(pair: str, x: Tensor, members: Any, call: Any) -> Tensor:
+def _apply_by_name(pair: str, x: Tensor, members: tuple, call: tuple) -> Tensor:
     return PAIRS[pair].apply(x, Members(*members), Call(*call))
 
 

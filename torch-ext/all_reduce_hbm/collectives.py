@@ -1,12 +1,11 @@
 """The public collectives: look the call's signature up, and run what is bound to it.
 
-`ranks` is None for the world, a list of global ranks, a partition such as [[0, 1], [2, 3]], a
-ProcessGroup or a 1-D DeviceMesh. All members call, in the same order, and nobody else does. `lnc`
-is Trainium's logical NeuronCore count, detected when None. N is the number of ranks in the group.
-The result is a new tensor, or `out` if that is given.
+All members of the group make each call, in the same order, and nobody else does. N is the number of
+ranks in the group. The result is a new tensor, or `out` if that is given.
 """
 
 import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -35,11 +34,19 @@ def all_reduce(
     out: Tensor | None = None,
     retile: bool = False,
 ) -> Tensor:
-    """Return op(x on rank 0, ..., x on rank N - 1), elementwise, for op in sum, avg, max, min.
+    """Return op(x on rank 0, ..., x on rank N - 1), elementwise.
 
-    `out=x` works in place. The backward of sum is the identity, and that of avg divides by N. On
-    Trainium, `retile=True` sends a tensor to the kernel whatever its row count, at one compile for
-    each size.
+    The backward of "sum" is the identity, and that of "avg" divides by N.
+
+    Args:
+        x: This rank's tensor, of the same shape and dtype on all ranks.
+        ranks: The group: None for the world, a list of global ranks, a partition such as
+            [[0, 1], [2, 3]], a ProcessGroup or a 1-D DeviceMesh.
+        lnc: Trainium's logical NeuronCore count, 1 or 2. None detects it.
+        op: "sum", "avg", "max" or "min".
+        out: A tensor of the result's shape and dtype, to write it to. `out=x` works in place.
+        retile: On Trainium, send the tensor to the kernel whatever its number of rows. Each size
+            then compiles once.
     """
     request = "all_reduce", ranks, lnc, op, retile
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
@@ -50,8 +57,12 @@ def all_reduce(
 def copy_to_group(x: Tensor, ranks: Ranks = None, *, retile: bool = False) -> Tensor:
     """Return `x`, and in the backward sum its gradient over the group.
 
-    Put it before a column-parallel matmul, where each rank uses the same `x` differently. `retile`
-    is for that sum.
+    Put it before a column-parallel matmul, where each rank uses the same `x` differently.
+
+    Args:
+        x: A tensor that is equal on all ranks.
+        ranks: The group, as for `all_reduce`.
+        retile: As for `all_reduce`, for the sum in the backward.
     """
     check_tensor("x", x)
     members = members_of(ranks)
@@ -70,8 +81,15 @@ def all_gather(
 ) -> Tensor:
     """Return cat([x on rank 0, ..., x on rank N - 1], dim). A 0-dim `x` counts as one element.
 
-    The backward is `reduce_scatter`: use it where each rank goes on differently. `retile` is as
-    for `all_reduce`.
+    The backward is `reduce_scatter`: use it where each rank goes on differently.
+
+    Args:
+        x: This rank's tensor, of the same shape and dtype on all ranks.
+        ranks: The group, as for `all_reduce`.
+        lnc: As for `all_reduce`.
+        dim: The dimension along which the tensors are joined.
+        out: A tensor of the result's shape and dtype, to write it to.
+        retile: As for `all_reduce`.
     """
     request = "all_gather", ranks, lnc, "sum", retile, dim
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
@@ -90,6 +108,13 @@ def gather_from_group(
     """Like `all_gather`, but the backward keeps this rank's own slice of the gradient.
 
     Use it where all ranks go on alike, as after the output head.
+
+    Args:
+        x: This rank's tensor, of the same shape and dtype on all ranks.
+        ranks: The group, as for `all_reduce`.
+        dim: The dimension along which the tensors are joined.
+        out: A tensor of the result's shape and dtype, to write it to.
+        retile: As for `all_reduce`.
     """
     request = "all_gather", ranks, None, "sum", retile, dim
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
@@ -106,7 +131,16 @@ def reduce_scatter(
     op: str = "sum",
     out: Tensor | None = None,
 ) -> Tensor:
-    """Return all_reduce(x, op=op).chunk(N, dim)[this rank]. The backward is `all_gather`."""
+    """Return all_reduce(x, op=op).chunk(N, dim)[this rank]. The backward is `all_gather`.
+
+    Args:
+        x: This rank's tensor, of the same shape and dtype on all ranks.
+        ranks: The group, as for `all_reduce`.
+        lnc: As for `all_reduce`.
+        dim: The dimension that is divided. N must divide its size.
+        op: "sum", "avg", "max" or "min".
+        out: A tensor of the result's shape and dtype, to write it to.
+    """
     request = "reduce_scatter", ranks, lnc, op, False, dim
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
@@ -116,7 +150,14 @@ def reduce_scatter(
 def all_to_all(
     x: Tensor, ranks: Ranks = None, lnc: int | None = None, *, out: Tensor | None = None
 ) -> Tensor:
-    """Return cat([x.chunk(N)[this rank] on each rank]). It is its own backward."""
+    """Return cat([x.chunk(N)[this rank] on each rank]). It is its own backward.
+
+    Args:
+        x: This rank's tensor. N must divide the size of its first dimension.
+        ranks: The group, as for `all_reduce`.
+        lnc: As for `all_reduce`.
+        out: A tensor of the result's shape and dtype, to write it to.
+    """
     request = "all_to_all", ranks, lnc
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
@@ -124,7 +165,14 @@ def all_to_all(
 
 
 def broadcast(x: Tensor, src: int, ranks: Ranks = None, *, out: Tensor | None = None) -> Tensor:
-    """Return a copy of the `x` of global rank `src`. The others' `x` gives the shape and dtype."""
+    """Return a copy of the `x` of global rank `src`.
+
+    Args:
+        x: On the other ranks, it gives only the shape and dtype.
+        src: The global rank that sends.
+        ranks: The group, as for `all_reduce`.
+        out: A tensor of the result's shape and dtype, to write it to.
+    """
     request = "broadcast", ranks, None, "sum", False, 0, src
     if not is_dynamo_compiling() and (y := replayed(request, x, out)) is not None:
         return y
@@ -175,6 +223,12 @@ def explain(
     """Return the `.route` that `collective(x, ranks, **options)` takes, and the `.reason`.
 
     No tensor is sent, but all members must call it, since it may be the group's first use.
+
+    Args:
+        x: The tensor that the call would get.
+        ranks: The group, as for `all_reduce`.
+        collective: The name of a collective, or "all_gather_matmul".
+        options: That call's other arguments, by name.
     """
     known = *COLLECTIVES, "gather_from_group", "all_gather_matmul"
     if collective not in known:
@@ -203,5 +257,5 @@ def stats() -> dict[str, int]:
     return {**counts, "shm": counts["shm"] + replay.count()}
 
 
-def _options_of(function: Any) -> list[str]:
+def _options_of(function: Callable[..., Tensor]) -> list[str]:
     return [name for name in inspect.signature(function).parameters if name not in ("x", "ranks")]

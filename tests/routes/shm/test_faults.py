@@ -19,7 +19,7 @@ from all_reduce_hbm.core.group import members_of
 from all_reduce_hbm.routes import overlap
 from oracle import COLLECTIVES, assert_same, data
 from ranks import DIED, Ranks, init, my_rank, stand_in, tiny_slots
-from support import TORCHRUN, command, taking
+from support import TORCHRUN, command, shared, taking
 
 
 def shm_route():
@@ -58,20 +58,20 @@ def fork_a_worker():
         os._exit(0)
 
 
-def forever():
-    x = torch.ones(300_000)
+def forever(shares=False):
+    x = shared(torch.zeros(300_000)) if shares else torch.ones(300_000)
     while True:
-        ar.all_reduce(x)
+        ar.all_reduce(x, out=x if shares else None)
 
 
-@pytest.mark.parametrize("child", [False, True])
+@pytest.mark.parametrize(("child", "shares"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize("moment", ["between calls", "in a call"])
-def test_a_killed_rank_is_named_within_2_seconds(moment, child):
+def test_a_killed_rank_is_named_within_2_seconds(moment, child, shares):
     with Ranks(3, setup=tiny_slots) as ranks:
         ranks.run(call)
         if child:
             ranks.run(fork_a_worker, only=[1])
-        ranks.start(failing, forever, only=[0, 2] if moment == "between calls" else None)
+        ranks.start(failing, forever, shares, only=[0, 2] if moment == "between calls" else None)
         time.sleep(0.3)
         ranks.signal(1, signal.SIGKILL)
         limit = time.monotonic() + 2

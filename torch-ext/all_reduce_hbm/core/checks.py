@@ -48,7 +48,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return are_transforms_active() and torch.is_grad_enabled()
 
 
-def check_tensor(name: str, x: Any) -> None:
+def check_tensor(name: str, x: object) -> None:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
     # Dynamo takes no other layout, and forbids the question in a backward.

@@ -90,7 +90,7 @@ def world() -> Any:
     return dist.group.WORLD
 
 
-def spelling(ranks: Any) -> object:
+def spelling(ranks: Ranks) -> object:
     """Plain values that stand for `ranks` while its group lives. They outlive a sliced mesh."""
     if names := getattr(ranks, MESH_GROUP_NAMES, None):
         return names[0], hash(ranks)  # A later world uses the same names again.
@@ -127,7 +127,7 @@ def _of_process_group(group: ProcessGroup) -> Members:
     return Members(ranks, ranks.index(dist.get_rank()), name_of(group), whole)
 
 
-def _of_mesh(mesh: Any) -> Members:
+def _of_mesh(mesh: DeviceMesh) -> Members:
     if mesh.ndim != 1:
         raise ValueError(f"the DeviceMesh has {mesh.ndim} dimensions; pass one, as in mesh['tp']")
     if mesh.get_coordinate() is None:
@@ -162,7 +162,7 @@ def _of_lists(lists: Sequence[Any]) -> Members:
     raise ValueError(f"rank {caller} is not in ranks {sorted(listed)}; only members call")
 
 
-def _as_rank(item: Any) -> int:
+def _as_rank(item: object) -> int:
     if isinstance(item, bool) or not hasattr(item, "__index__"):
         raise TypeError(f"ranks must hold integers or lists of integers, but it holds {item!r}")
     return operator.index(item)

@@ -38,7 +38,12 @@ def all_gather_matmul(
 ) -> tuple[Tensor | None, list[Tensor]]:
     """Return (A if return_a else None, [A @ b for b in bs]), for A = all_gather(a, dim=gather_dim).
 
-    `a` is [..., K], or [..., K / N] when the last dimension is gathered. Each `b` is [K, M].
+    Args:
+        a: This rank's shard: [..., K], or [..., K / N] when the last dimension is gathered.
+        bs: Matrices of [K, M], where M may differ between them.
+        ranks: The group, as for `all_reduce`.
+        gather_dim: The dimension along which the shards are joined.
+        return_a: Whether to return A. Without it, A need never be built or kept.
     """
     if not isinstance(bs, (list, tuple)):
         raise TypeError(f"bs must be a list of matrices, not {type(bs).__name__}")
@@ -47,7 +52,9 @@ def all_gather_matmul(
     members = bind(a, ("all_gather", ranks, None, "sum", False, dim)).members
     _check_contraction(a.shape[-1] * (members.size if dim == a.ndim - 1 else 1), bs)
     form, learns = Form(GATHER, dim, "sum", bool(return_a)), needs_grad(a, *bs)
-    if _runs_apart(a, bs, members, form):
+    # Autograd would keep all of A for two separate operations, and GatherMatmul keeps one shard.
+    keeps_shard = learns and not (return_a or is_traced(a) or are_transforms_active())
+    if not keeps_shard and _runs_apart(a, bs, members, form):
         results = _apart(a, bs, form, lambda x: all_gather(x, ranks, dim=dim))
     elif learns:
         results = GatherMatmul.apply(a, members, dim, form.keeps_a, *bs)
@@ -62,7 +69,15 @@ def all_gather_matmul(
 def matmul_reduce_scatter(
     a: Tensor, b: Tensor, ranks: Ranks = None, *, scatter_dim: int = 0, op: str = "sum"
 ) -> Tensor:
-    """Return reduce_scatter(a @ b, dim=scatter_dim, op=op), for `a` [..., K] and `b` [K, M]."""
+    """Return reduce_scatter(a @ b, dim=scatter_dim, op=op).
+
+    Args:
+        a: This rank's [..., K].
+        b: This rank's [K, M].
+        ranks: The group, as for `all_reduce`.
+        scatter_dim: The dimension of the product that is divided. N must divide its size.
+        op: "sum" or "avg".
+    """
     a, b = _checked_factors(a, [b])
     dim = checked_dim("scatter_dim", scatter_dim, a.shape)
     _check_contraction(a.shape[-1], [b])
@@ -130,7 +145,7 @@ def _runs_apart(a: Tensor, bs: Sequence[Tensor], members: Members, form: Form) -
 def _run(a: Tensor, bs: Sequence[Tensor], members: Members, form: Form) -> list[Tensor]:
     """Return the products, followed by the gathered `a` if it is asked for."""
     if is_traced(a) and a.device.type != "neuron":
-        return fused_matmul(a, list(bs), *members[:3], *form)
+        return fused_matmul(a, list(bs), members.ranks, members.rank, members.name, *form)
     return _run_now(a, bs, members, form)
 
 
@@ -150,11 +165,12 @@ def fused_matmul(
 
 
 @fused_matmul.register_fake
-def _(a: Tensor, bs: list[Tensor], ranks: Any, rank: int, group: str, *form: Any) -> list[Tensor]:
-    call = Call(form[0], dim=form[1])
-    return _apart(
-        a, bs, Form(*form), lambda x: x.new_empty(result_shape(call, x.shape, len(ranks)))
-    )
+def _(
+    a: Tensor, bs: list[Tensor], ranks: Sequence[int], rank: int, group: str, *fields: Any
+) -> list[Tensor]:
+    form = Form(*fields)
+    call = Call(form.name, dim=form.dim)
+    return _apart(a, bs, form, lambda x: x.new_empty(result_shape(call, x.shape, len(ranks))))
 
 
 def _run_now(a: Tensor, bs: Sequence[Tensor], members: Members, form: Form) -> list[Tensor]:
@@ -179,7 +195,7 @@ def _apart(a: Tensor, bs: Sequence[Tensor], form: Form, send: Run) -> list[Tenso
     return [whole @ b for b in bs] + [whole] * form.keeps_a
 
 
-def _call(collective: str, members: Members, dim: int, op: str = "sum", *operands: Any) -> Call:
+def _call(collective: str, members: Members, dim: int, op: str = "sum", *operands: object) -> Call:
     return Call(collective, op, dim, 0, False, None, members.partition, operands)
 
 

@@ -25,8 +25,14 @@ def all_reduce_rmsnorm(
 ) -> tuple[Tensor, Tensor]:
     """Return (h * rsqrt(mean(h * h, -1) + eps) * weight, h), for h = all_reduce(x) + residual.
 
-    `x` and `residual` are [..., hidden], and `weight` is [hidden], of any float dtype. The norm is
-    computed in at least fp32, and rounded once to the dtype of `x`.
+    The norm is computed in at least fp32, and rounded once to the dtype of `x`.
+
+    Args:
+        x: This rank's [..., hidden].
+        residual: Of the shape and dtype of `x`, and equal on all ranks; or None.
+        weight: [hidden], of any float dtype.
+        ranks: The group, as for `all_reduce`.
+        eps: Added to the mean square.
     """
     request = "all_reduce_rmsnorm", ranks, eps
     if not is_dynamo_compiling() and (y := replay(request, x, None, residual, weight)) is not None:
@@ -38,7 +44,7 @@ def all_reduce_rmsnorm(
     elif needs_grad(x, residual, weight):
         normed, hidden = AllReduceRmsnorm.apply(x, residual, weight, members, call, eps)
     elif is_traced(x):
-        return rmsnorm(x, residual, weight, *members[:3], eps)
+        return rmsnorm(x, residual, weight, members.ranks, members.rank, members.name, eps)
     else:
         return _run(x, residual, weight, members, eps, request)
     # The backward needs `hidden`, and the caller may edit the one that it gets.
@@ -57,7 +63,9 @@ class AllReduceRmsnorm(Function):
         eps: float,
     ) -> tuple[Tensor, Tensor]:
         if is_traced(x):
-            normed, hidden = rmsnorm(x, residual, weight, *members[:3], eps)
+            normed, hidden = rmsnorm(
+                x, residual, weight, members.ranks, members.rank, members.name, eps
+            )
         else:
             normed, hidden = _run(x, residual, weight, members, eps)
         normed, hidden = editable(normed), editable(hidden)

@@ -34,7 +34,7 @@ class Call(NamedTuple):
     collective: str
     op: str = "sum"
     dim: int = 0  # Never negative.
-    root: int = 0  # A place in the group, not a global rank.
+    root: int = 0  # An index in the group, not a global rank.
     retile: bool = False
     lnc: int | None = None
     partition: Partition = ()
