@@ -1,15 +1,16 @@
-"""Every causal language model of transformers is sharded rightly, or refused with a reason."""
+"""Every causal language model of transformers, and T5, is sharded rightly, or refused with a reason."""
 
 import collections
 import copy
 import re
 import warnings
+from typing import NamedTuple
 
 import pytest
 import torch
 
 import all_reduce_hbm as ar
-from families import gradients, loss, randomised, tokens, whole_gradients
+from families import randomised, tokens, whole_gradients
 from ranks import ROOT
 
 # On 2 ranks the KV heads divide unevenly. On 4, two ranks share one.
@@ -49,8 +50,17 @@ SPECIAL = {
     "dots3_note_text": {"swa_kv_lora_rank": 24, "swa_q_lora_rank": 24, "index_head_dim": 16},
     "gemma3n_text": {**SHARING, "activation_sparsity_pattern": [0.9, 0.0] * 2},
     "gemma4_text": SHARING,
+    "bert": {"is_decoder": True},
+    "falcon": {"new_decoder_architecture": True},
+    "t5": {"d_kv": 16, "d_ff": 40, "num_decoder_layers": 4, "decoder_start_token_id": 0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
 }
+
+
+class Verdict(NamedTuple):
+    result: str
+    detail: str = ""
+    takes_sequence_parallel: bool = False
 
 
 def shrunk(config, switches):
@@ -78,11 +88,14 @@ def built(family, switches):
 
     kind = transformers.CONFIG_MAPPING[family]
     config = kind(**shrunk(kind(), switches) | SPECIAL.get(family, {}))
+    auto = (
+        transformers.AutoModelForSeq2SeqLM if family == "t5" else transformers.AutoModelForCausalLM
+    )
     with torch.device("meta"):
-        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        count = auto.from_config(config).num_parameters()
     if count > 2e7:
         raise MemoryError(f"{count} parameters")
-    return randomised(config).eval()
+    return randomised(config, auto).eval()
 
 
 def unbuilt(family, error):
@@ -95,16 +108,48 @@ def unbuilt(family, error):
                 transformers.CONFIG_MAPPING[family]()
             )
     except Exception:
-        return "not built", repr(error)
+        return Verdict("not built", repr(error))
     try:
         ar.parallelize(model)
     except ValueError as refusal:
-        return "refused", str(refusal)
-    return "untested", repr(error)
+        return Verdict("refused", str(refusal))
+    return Verdict("untested", repr(error))
 
 
-def differs(ours, expected, scale):
-    return ours.shape != expected.shape or not (ours - expected).abs().max() <= 2e-3 * scale
+def results(model, generates):
+    """The logits, each gradient and, if it `generates`, the tokens."""
+    model.zero_grad()
+    output = model(tokens(0), labels=tokens(0), use_cache=False)
+    output.loss.backward()
+    found = {"logits": output.logits.detach(), **whole_gradients(model)}
+    if generates:
+        options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
+        found["generated"] = model.generate(tokens(1), **options)
+    return {name: x for name, x in found.items() if x.numel()}
+
+
+def faults(sharded, expected):
+    """The names of the results that are not the expected ones, or the error."""
+    try:
+        found = results(sharded, "generated" in expected)
+    except Exception as error:
+        return [repr(error)]
+    grads = [x for name, x in expected.items() if name not in ("logits", "generated")]
+    floor = 1e-3 * max(grad.abs().max() for grad in grads)
+    return [
+        name
+        for name, x in expected.items()
+        if found[name].shape != x.shape
+        or not (found[name] - x).abs().max() <= 2e-3 * (x.abs().max() + floor)
+    ]
+
+
+def watch_some_layers(sharded):
+    """Some blocks then gather, and hand their cache or shared keys to others that do not."""
+    blocks = [module for module in sharded.modules() if "split_block" in vars(module)]
+    for block in blocks[:2] + blocks[-1:] + blocks[4:5]:
+        layer = next(each for each in block.modules() if getattr(each, "region", None))
+        layer.register_forward_hook(lambda *_: None)
 
 
 def verdict(family, switches):
@@ -116,46 +161,42 @@ def verdict(family, switches):
         whole = built(family, switches)
     except Exception as error:
         return unbuilt(family, error)
-    sharded = copy.deepcopy(whole)
+    sharded, by_tokens = copy.deepcopy(whole), copy.deepcopy(whole)
     try:
         ar.parallelize(sharded)
     except ValueError as error:
         assert [(type(m), *m.state_dict()) for m in sharded.children()] == [
             (type(m), *m.state_dict()) for m in whole.children()
         ]
-        return "refused" if "cannot parallelize" in str(error) else "wrong", str(error)
+        return Verdict("refused" if "cannot parallelize" in str(error) else "wrong", str(error))
     try:
-        expected = whole(tokens(0), use_cache=False).logits
-        loss(whole).backward()
-        assert expected.isfinite().all()
+        try:
+            expected = results(whole, generates=not switches)
+        except Exception:
+            expected = results(whole, generates=False)
+        assert expected["logits"].isfinite().all()
     except Exception as error:
-        return "untested", repr(error)
+        return Verdict("untested", repr(error))
 
-    try:
-        ours = sharded(tokens(0), use_cache=False).logits
-        loss(sharded).backward()
-    except Exception as error:
-        return "wrong", repr(error)
-    wrong = ["logits"] * differs(ours, expected, expected.abs().max())
-    grads, found = gradients(whole), whole_gradients(sharded)
-    floor = 1e-3 * max(grad.abs().max() for grad in grads.values() if grad.numel())
-    for name, grad in grads.items():
-        wrong += [name] * (grad.numel() and differs(found[name], grad, grad.abs().max() + floor))
-    options = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False}
-    try:
-        expected = None if switches else whole.generate(tokens(1), **options)
-    except Exception:
-        expected = None
-    if expected is not None and not torch.equal(sharded.generate(tokens(1), **options), expected):
-        wrong.append("generate")
+    wrong = {"plain": faults(sharded, expected)}
     gathers = any(getattr(module, "split_input", False) for module in sharded.modules())
-    return ("wrong", str(wrong)) if wrong else ("gathers" if gathers else "right", "")
+    if not switches:
+        watch_some_layers(sharded)
+        wrong["hooked"] = faults(sharded, expected)
+    try:
+        ar.parallelize(by_tokens, sequence_parallel=True)
+    except ValueError as error:
+        assert "sequence_parallel=True does not fit the family" in str(error)
+    else:
+        wrong["sequence_parallel"] = faults(by_tokens, expected)
+    result = "wrong" if any(wrong.values()) else "gathers" if gathers else "right"
+    return Verdict(result, str(wrong), "sequence_parallel" in wrong)
 
 
 def names():
     from transformers.models.auto import modeling_auto
 
-    return list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    return [*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "t5"]
 
 
 def listed(heading):
@@ -168,12 +209,15 @@ def test_every_family_is_right_or_refused_and_the_docs_list_them(on):
     found = collections.defaultdict(set)
     for family in on("shm", 2, names)[0]:
         verdicts = on("shm", 2, verdict, family, False)
-        result = verdicts[0][0]
+        result = verdicts[0].result
         if result in ("right", "gathers"):
+            if not verdicts[0].takes_sequence_parallel:
+                found["not by tokens"].add(family)
             verdicts += on("shm", 4, verdict, family, True)
-        assert "wrong" not in dict(verdicts), (family, verdicts)
+        assert "wrong" not in [each.result for each in verdicts], (family, verdicts)
         found[result].add(family)
     assert len(found["right"]) >= 30
     assert found["right"] == listed("Divided by heads and features")
     assert found["gathers"] == listed("With some blocks that gather")
+    assert found["not by tokens"] == listed("Without sequence parallelism")
     assert found["untested"] == listed("Accepted, but not tested")

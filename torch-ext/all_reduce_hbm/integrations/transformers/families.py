@@ -59,6 +59,17 @@ PLANS = {
 # The families whose decoder layers, outside their blocks, treat each token by itself. The sweep in
 # the tests compares each of them with the whole model.
 _SEQUENCE_PARALLEL = """
-    bloom falcon gpt2 gpt_oss llama llama4_text mistral mixtral qwen2 qwen3 phi3
+    afmoe apertus apertus1p5_text arcee aria_text axk1 axk2 bailing_hybrid bamba beam bloom codegen
+    cohere cohere2 cohere2_moe cohere_compass_text cwm deepseek_v2 deepseek_v3 deepseek_v32 doge
+    dots1 dots3_note_text emu3_text_model ernie4_5 ernie4_5_moe exaone exaone4 exaone_moe falcon
+    flex_olmo flint gemma gemma2 gemma3_text gemma4_unified_text glm glm4 glm4_moe glm4_moe_lite
+    glm_moe_dsa gpt2 gpt_neox gpt_oss gptj granite granite_swa granitemoe granitemoe_swa
+    granitemoehybrid granitemoeshared helium hrm_text hunyuan_v1_moe hy_v3 hyperclovax inkling_text
+    internlm3 iquestcoder jais2 jamba kimi_linear kolibri1 kolibri1_1 laguna lara_mini lfm2 lfm2_moe
+    lfm3 llama llama4_text mellum mimo_v2_flash minicpm3 minicpm5_moe minimax minimax_m2
+    minimax_m3_vl_text ministral ministral3 mistral mixtral nanochat nemotron nemotron_h olmo olmo2
+    olmo3 olmo_hybrid olmoe param2moe phi phi3 phi4_multimodal phimoe qwen2 qwen2_moe qwen3
+    qwen3_5_moe_text qwen3_5_text qwen3_moe qwen3_next sarvam_mla sarvam_moe seed_oss smollm3
+    solar_open starcoder2 vaultgemma youtu
 """
 SEQUENCE_PARALLEL = frozenset(_SEQUENCE_PARALLEL.split())
