@@ -1,4 +1,4 @@
-"""Every causal language model of transformers, and T5, is sharded rightly, or refused with a reason."""
+"""Every causal language model of transformers, and T5, is sharded rightly or refused."""
 
 import collections
 import copy
@@ -186,7 +186,8 @@ def verdict(family, switches):
     try:
         ar.parallelize(by_tokens, sequence_parallel=True)
     except ValueError as error:
-        assert "sequence_parallel=True does not fit the family" in str(error)
+        if "sequence_parallel=True does not fit the family" not in str(error):
+            raise
     else:
         wrong["sequence_parallel"] = faults(by_tokens, expected)
     result = "wrong" if any(wrong.values()) else "gathers" if gathers else "right"
