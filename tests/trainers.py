@@ -21,12 +21,12 @@ def model_for(sizes, lora=False, replicas=1):
     return with_lora(model) if lora else model
 
 
-def sharded(model, replicas=1):
+def sharded(model, replicas=1, **options):
     """Over `replicas` groups. In a process that runs alone, it stays whole."""
     if dist.is_initialized():
         shape = replicas, dist.get_world_size() // replicas
         mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
-        ar.parallelize(model, mesh["tp"] if replicas > 1 else None)
+        ar.parallelize(model, mesh["tp"] if replicas > 1 else None, **options)
     return model
 
 

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class _Supported(NamedTuple):
+class _Kind(NamedTuple):
     module: str
     name: str
     uses: tuple[str, ...]  # The names in its module that need a stand-in.
@@ -47,18 +47,16 @@ _SCORES = ("add_fused_lm_head",)
 _LOADS = ("create_model_from_path",)
 _GENERATES = "set_seed", "gather_object"
 _SUPPORTED = (
-    _Supported("trl.trainer.sft_trainer", "SFTTrainer", _SCORES),
-    _Supported("trl.trainer.dpo_trainer", "DPOTrainer", _SCORES + _LOADS),
-    _Supported("trl.trainer.kto_trainer", "KTOTrainer", _SCORES + _LOADS),
-    _Supported("trl.trainer.reward_trainer", "RewardTrainer", ()),
-    _Supported(
-        "trl.trainer.grpo_trainer", "GRPOTrainer", (*_SCORES, *_LOADS, *_GENERATES, "gather")
-    ),
-    _Supported(
-        "trl.trainer.rloo_trainer", "RLOOTrainer", (*_SCORES, *_LOADS, *_GENERATES, "gather")
-    ),
-    _Supported("trl.trainer.distillation_trainer", "DistillationTrainer", _LOADS + _GENERATES),
+    _Kind("trl.trainer.sft_trainer", "SFTTrainer", _SCORES),
+    _Kind("trl.trainer.dpo_trainer", "DPOTrainer", _SCORES + _LOADS),
+    _Kind("trl.trainer.kto_trainer", "KTOTrainer", _SCORES + _LOADS),
+    _Kind("trl.trainer.reward_trainer", "RewardTrainer", ()),
+    _Kind("trl.trainer.grpo_trainer", "GRPOTrainer", (*_SCORES, *_LOADS, *_GENERATES, "gather")),
+    _Kind("trl.trainer.rloo_trainer", "RLOOTrainer", (*_SCORES, *_LOADS, *_GENERATES, "gather")),
+    _Kind("trl.trainer.distillation_trainer", "DistillationTrainer", _LOADS + _GENERATES),
 )
+# It would change the model before Trainer sees it, so it is refused as it starts.
+_ASYNC = _Kind("trl.trainer.async_grpo_trainer", "AsyncGRPOTrainer", ())
 
 
 class _Running(NamedTuple):
@@ -71,14 +69,14 @@ _running: ContextVar[_Running | None] = ContextVar("running", default=None)
 
 def join() -> None:
     before_adoption.append(_check)
-    for supported in _SUPPORTED:
-        when_imported(supported.module, functools.partial(_join, supported))
+    for kind in (*_SUPPORTED, _ASYNC):
+        when_imported(kind.module, functools.partial(_join, kind))
 
 
-def _join(supported: _Supported, module: ModuleType) -> None:
+def _join(kind: _Kind, module: ModuleType) -> None:
     """This runs while trl is imported, so it must not fail on any version."""
-    if hasattr(module, supported.name):  # If it has moved, `_check` refuses it.
-        wrap(getattr(module, supported.name), "__init__", functools.partial(_init, supported))
+    if hasattr(module, kind.name):  # If it has moved, `_check` refuses it.
+        wrap(getattr(module, kind.name), "__init__", functools.partial(_init, kind))
 
 
 def _check(trainer: Trainer, model: nn.Module, config: TrainingArguments | None) -> None:
@@ -104,7 +102,7 @@ def _check(trainer: Trainer, model: nn.Module, config: TrainingArguments | None)
 
 
 def _init(
-    supported: _Supported,
+    kind: _Kind,
     trainer: Trainer,
     init: Callable[..., None],
     /,
@@ -117,12 +115,23 @@ def _init(
     kinds = classes("transformers.training_args", "TrainingArguments")
     config = next((each for each in (*args, *kwargs.values()) if isinstance(each, kinds)), None)
     _check(trainer, model, config)  # GRPO reads its config before Trainer sees it.
-    _patch_names(supported)
+    if getattr(config, "precompute_ref_log_probs", False) and dist.get_world_size() > 1:
+        _check_files([*args, *kwargs.values()])
+    _patch_names(kind)
     with _inside(_Running(trainer, model)):
         init(*args, **kwargs)
-    if "gather_object" in supported.uses:
+    if "gather_object" in kind.uses:
         stand_before(trainer, "_prepare_inputs", _generate_and_score)
     return None
+
+
+def _check_files(arguments: list[object]) -> None:
+    if any(getattr(each, "cache_files", None) == [] for each in arguments):
+        raise ValueError(
+            "precompute_ref_log_probs=True passes its results to the other ranks in a file beside "
+            "the dataset's own, and this dataset lies only in memory; load it with load_dataset "
+            "or load_from_disk"
+        )
 
 
 @contextlib.contextmanager
@@ -141,10 +150,10 @@ def _generate_and_score(trainer: Trainer, prepare: Callable[[object], _T], input
 
 
 @functools.cache
-def _patch_names(supported: _Supported) -> None:
-    module = sys.modules[supported.module]
-    accelerate.require_names("trl", module, supported.uses)
-    for name in supported.uses:
+def _patch_names(kind: _Kind) -> None:
+    module = sys.modules[kind.module]
+    accelerate.require_names("trl", module, kind.uses)
+    for name in kind.uses:
         vars(module)[name] = functools.partial(_choose, vars(module)[name], _STAND_INS[name])
 
 
@@ -191,7 +200,7 @@ def _create_model_from_path(
     shard = functools.partial(model.shard_alike, ranks=accelerate.layout_of(model).ranks)
     is_reference = issubclass(type(model), models()) and path == model.config.name_or_path
     if not is_reference:
-        shard = functools.partial(shard, plan=None)
+        shard = functools.partial(shard, plan=None, sequence_parallel=False)
 
     def from_pretrained(name: str, **given: object) -> PreTrainedModel:
         return loading.load(type(model) if is_reference else None, name, given, shard).model
