@@ -20,7 +20,7 @@ os.environ.pop("ALL_REDUCE_HBM_REPLACE_GLOO", None)
 os.environ.update(BACKEND="gloo", OMP_NUM_THREADS="1")
 os.environ.setdefault("WORLD_SIZE", "3")
 
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 from torch.testing._internal.distributed import distributed_test
 
 import all_reduce_hbm as ar
@@ -61,11 +61,17 @@ def verdict(name, replace):
     return "skipped" if result.skipped else "passed", ""
 
 
+def is_excused(name):
+    """Whether the manual's table says that this test fails on this torch."""
+    row = re.search(rf"^\|[^|]*`{name}`[^|]*\| (\S+) \|", MANUAL.read_text(), re.M)
+    return row and (row[1] == "all" or torch.__version__.startswith(f"{row[1]}."))
+
+
 def judge(name):
     ours, log = verdict(name, True)
     if ours == "failed" and verdict(name, False)[0] != "passed":
         return "failed on gloo too", ""
-    if ours == "failed" and f"`{name}`" in MANUAL.read_text():
+    if ours == "failed" and is_excused(name):
         return "failed, as the manual says", ""
     return ours, log
 

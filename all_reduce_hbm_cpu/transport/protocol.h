@@ -173,6 +173,7 @@ class Channel {
   uint64_t step_ = 0, call_ = 0, offer_ = 0;
   Fingerprint fingerprint_ = {};
   bool unchecked_ = false, waited_long_ = false, starts_over_ = false;
+  double busy_until_ = 0;      // waiting.h says why waits do not yield before this time
   size_t astray_ = kMaxRanks;  // a peer whose counter is too far ahead to be true
   Failure failure_;
 };

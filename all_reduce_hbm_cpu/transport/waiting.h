@@ -1,5 +1,9 @@
 // What a wait is made of: it spins for some microseconds, yields for kYieldSeconds, and then sleeps
 // in naps.
+//
+// A yield to a process that computes costs a whole time slice, whereas a sleeper that is woken runs
+// at once. So after a yield that took kSliceSeconds, a channel counts the machine as *busy* for
+// kBusySeconds, and meanwhile sleeps without yielding. That changes only how long a wait takes.
 #pragma once
 
 #include <linux/futex.h>
@@ -14,6 +18,8 @@ namespace arh {
 
 constexpr int kSpins = 512;
 constexpr double kYieldSeconds = 2e-3;
+constexpr double kSliceSeconds = 1e-3, kBusySeconds = 0.25;
+constexpr double kBusySpinSeconds = 50e-6;  // on a busy machine, if the rank has a core of its own
 constexpr timespec kNap = {0, 50'000'000};
 
 inline double now() {

@@ -91,7 +91,7 @@ def test_doctor_fails(fault):
 @pytest.mark.slow
 def test_bench_checks_and_times_every_collective(tmp_path):
     collectives = ["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"]
-    contenders = ["ours", "backend", "framework", "openmpi", "copy"]
+    contenders = ["ours", "shared", "backend", "framework", "openmpi", "openmpi-alloc", "copy"]
     options = "--sizes", "8K", "--rounds", "2", "--json", "--plot", tmp_path / "chart.png"
     options += "--threads", "2"
     words = "bench", "--collective", *collectives, "--contenders", *contenders, *options

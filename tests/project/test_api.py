@@ -1,4 +1,4 @@
-"""The public names and signatures of release 6169c28. Later ones only add optional keywords."""
+"""The public names and signatures. A release may add optional keywords, and nothing else."""
 
 import inspect
 import re
@@ -26,8 +26,14 @@ RowParallelLinear(in_features, out_features, bias=True, *, ranks=None, sequence_
     retile=False, device=None, dtype=None)
 RowParallelLinear.from_linear(linear, **options)
 layers.RowParallelLinear.forward(self, input)
-parallelize(model, ranks=None, *, retile=False)
-from_pretrained(name, ranks=None, *, auto_class=None, retile=False, plan=None, **options)
+parallelize(model, ranks=None, *, retile=True, plan=None, sequence_parallel=False,
+    sharded_loss=False)
+describe(model)
+from_pretrained(name, ranks=None, *, processes=None, auto_class=None, retile=True, plan=None,
+    sequence_parallel=False, sharded_loss=False, **options)
+linear_cross_entropy(hidden, head, labels, *, ignore_index=-100, reduction='mean',
+    label_smoothing=0.0, scale=1.0, softcap=None)
+empty(*size, dtype=None, ranks=None, device=None)
 full_state_dict(model)
 clip_grad_norm_(model, max_norm)
 explain(x, ranks=None, *, collective='all_reduce', **options)
@@ -38,7 +44,6 @@ init_process_group(backend=None, **kwargs)
 ADDED = {
     **dict.fromkeys(["all_gather", "gather_from_group", "reduce_scatter"], "out"),
     **dict.fromkeys(["all_to_all", "broadcast"], "out"),
-    "parallelize": "plan",
 }
 ERRORS = ["PeerLostError", "CollectiveTimeoutError", "MismatchError"]
 
@@ -56,6 +61,16 @@ def test_names_and_signatures():
         added = [p for p in bare if p.name == ADDED.get(name)]
         assert all(p.kind == p.KEYWORD_ONLY and p.default is None for p in added), name
         assert str(inspect.Signature([p for p in bare if p not in added])) == expected, name
+
+
+def test_every_public_function_documents_its_arguments():
+    assert not [
+        f"{name}: {argument}"
+        for name in ar.__all__
+        if inspect.isfunction(function := getattr(ar, name))
+        for argument in inspect.signature(function).parameters
+        if not re.search(rf"\b{argument}[`:]", function.__doc__)
+    ]
 
 
 def test_errors_and_route_names():

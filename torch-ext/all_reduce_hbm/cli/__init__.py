@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from .cases import COLLECTIVES
 
-CONTENDERS = ("ours", "backend", "framework", "vllm", "deepspeed", "intelmpi", "openmpi", "copy")
+CONTENDERS = (
+    *("ours", "shared", "backend", "vllm", "deepspeed"),
+    *("intelmpi", "intelmpi-alloc", "openmpi", "openmpi-alloc", "framework", "copy"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

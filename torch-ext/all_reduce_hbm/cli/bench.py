@@ -87,7 +87,7 @@ def _problem(options: argparse.Namespace) -> str | None:
     if "vllm" in wanted and (problem := contenders.vllm_problem(count)):
         return problem
     for name in MPIS:
-        if name in wanted and not mpi.launch_words(name):
+        if {name, f"{name}-alloc"} & {*wanted} and not mpi.launch_words(name):
             return f"{name} needs mpi4py and that MPI; `make bench` installs them"
     if options.plot and not Path(options.plot).parent.is_dir():
         return f"cannot write {options.plot}: its folder does not exist"
@@ -110,6 +110,7 @@ def _field(
     one_host = on_cpu and size > 1 and os.environ.get("LOCAL_WORLD_SIZE") == str(size)
     makers = {
         "ours": lambda: contenders.ours,
+        "shared": one_host and (lambda: contenders.ours),
         "backend": on_cpu
         and not misfit()
         and (lambda: contenders.through(None, out_of_place=False)),
@@ -120,17 +121,24 @@ def _field(
         and _deepspeed_dtype(options.dtype)
         and (lambda: contenders.deepspeed(referee)),
         "copy": on_cpu and (lambda: contenders.local_copy),
+        report.TRAFFIC: lambda: contenders.no_call,
     }
     compiles = device.type == "neuron" and not options.eager
     field: dict[str, Entered] = {}
-    for name in options.contenders or CONTENDERS:
+    deputies: dict[str, mpi.Deputy] = {}
+    for name in (*(options.contenders or CONTENDERS), *[report.TRAFFIC] * options.traffic):
         if name == "vllm" and contenders.vllm_problem(size):
             continue
         if callable(make := makers.get(name)):
             dtype = _deepspeed_dtype(options.dtype) if name == "deepspeed" else None
-            field[name] = Entrant(make(), rank, size, dtype or options.dtype, device, compiles)
-        elif name in MPIS and one_host and (words := mpi.launch_words(name)):
-            field[name] = mpi.Deputy(words, referee)
+            allocate = contenders.shared_like if name == "shared" else torch.empty_like
+            dtype = dtype or options.dtype
+            field[name] = Entrant(make(), rank, size, dtype, device, compiles, allocate)
+        elif (kind := name.removesuffix("-alloc")) in MPIS and one_host:
+            if kind not in deputies and (words := mpi.launch_words(kind)):
+                deputies[kind] = mpi.Deputy(words, referee)
+            if kind in deputies:
+                field[name] = deputies[kind] if name == kind else deputies[kind].allocating()
     return field
 
 

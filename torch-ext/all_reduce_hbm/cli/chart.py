@@ -8,10 +8,13 @@ from .report import Results, Row, size_text, title
 
 _STYLES = {
     "ours": ("all_reduce_hbm", "#d55e00", "o-"),
+    "shared": ("all_reduce_hbm, on tensors from ar.empty", "#a00000", "*-"),
     "backend": ('all_reduce_hbm, as the "shm" backend', "#e69f00", "v-"),
     "vllm": ("vLLM shm", "#56b4e9", "X-"),
     "deepspeed": ("DeepSpeed shm", "#0072b2", "s-"),
     "intelmpi": ("Intel MPI", "#cc79a7", "P-"),
+    "intelmpi-alloc": ("Intel MPI, on MPI_Alloc_mem", "#cc79a7", "P--"),
+    "openmpi-alloc": ("Open MPI, on MPI_Alloc_mem", "#009e73", "^--"),
     "openmpi": ("Open MPI", "#009e73", "^-"),
     "framework": ("torch.distributed", "#7f7f7f", "D-"),
     "copy": ("a local copy", "#000000", ":"),

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import collectives
+from .. import buffers, collectives
 from . import cases
 from .report import COMPILED
 from .timing import Turn, turn_of
@@ -58,10 +58,12 @@ class Entrant:
         dtype: str,
         device: torch.device,
         compiles: bool = False,
+        allocate: Callable[[Tensor], Tensor] = torch.empty_like,
     ) -> None:
+        """`allocate` gives the input and the output their memory, as `torch.empty_like` does."""
         self._contender, self._rank, self._count = contender, rank, count
         self._dtype, self._device = getattr(torch, dtype), device
-        self._compiles = compiles
+        self._compiles, self._allocate = compiles, allocate
         self._runs: dict[str, Callable[[], Tensor]] = {}
 
     def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]:
@@ -69,8 +71,10 @@ class Entrant:
         width, count = size // rows // self._dtype.itemsize, self._count
         shape = rows // (count if collective == "all_gather" else 1), width
         expected = cases.answer(collective, self._rank, count, shape, self._dtype)
-        self.x = x = cases.sample(self._rank, shape, self._dtype).to(self._device)
-        given = x if collective in ("all_reduce", "broadcast") else x.new_empty(expected.shape)
+        sample = cases.sample(self._rank, shape, self._dtype).to(self._device)
+        self.x = given = x = self._allocate(sample).copy_(sample)
+        if collective not in ("all_reduce", "broadcast"):
+            given = self._allocate(x.new_empty(expected.shape))
         new, in_place = self._contender(collective, x, given)
         runs = {"out of place": new, "in place": in_place}
         if new and self._compiles and collective != "broadcast":  # That has no kernel.
@@ -81,7 +85,7 @@ class Entrant:
             for form, run in runs.items()
             if run
         }
-        if self._contender is local_copy:
+        if self._contender in (local_copy, no_call):
             return dict.fromkeys(self._runs, 0)
         return {form: int((run().cpu() != expected).sum()) for form, run in self._runs.items()}
 
@@ -135,6 +139,15 @@ def local_copy(collective: str, x: Tensor, given: Tensor) -> Runs:
     """Not a collective: the time that this machine takes to copy the result."""
     source = torch.ones_like(given)
     return Runs(in_place=lambda: given.copy_(source))
+
+
+def no_call(collective: str, x: Tensor, given: Tensor) -> Runs:
+    """Not a collective: with traffic, the time of the write and the read alone."""
+    return Runs(in_place=lambda: given)
+
+
+def shared_like(x: Tensor) -> Tensor:
+    return buffers.empty(x.shape, dtype=x.dtype)
 
 
 def vllm_problem(size: int) -> str | None:

@@ -5,6 +5,7 @@ A rank's *deputy* runs on the rank's cores, and only while the rank sleeps in wa
 
 import atexit
 import contextlib
+import copy
 import importlib.util
 import json
 import os
@@ -12,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Client, Listener
 from pathlib import Path
@@ -44,6 +46,8 @@ def launch_words(name: str) -> list[str] | None:
 class Deputy:
     """Has the methods of `contenders.Entrant`, and runs them in the deputy."""
 
+    _allocates = False
+
     def __init__(self, words: list[str], referee: dist.ProcessGroup) -> None:
         with Listener() as listener:
             places = ranks.from_all((listener.address, machine.cores()), referee)
@@ -54,13 +58,19 @@ class Deputy:
             self._pipe = listener.accept()
         atexit.register(self._pipe.close)
 
+    def allocating(self) -> "Deputy":
+        """The same deputy as another contender, whose tensors come from MPI_Alloc_mem."""
+        other = copy.copy(self)
+        other._allocates = True
+        return other
+
     def enter(self, collective: str, rows: int, size: int, traffic: bool) -> dict[str, int]:
-        self._pipe.send(("enter", (collective, rows, size, traffic)))
+        self._pipe.send(("enter", self._allocates, (collective, rows, size, traffic)))
         return self._pipe.recv()
 
     def turn_of(self, form: str) -> Turn:
         def turn(calls: int) -> list[float]:
-            self._pipe.send(("turn", (form, calls)))
+            self._pipe.send(("turn", self._allocates, (form, calls)))
             return self._pipe.recv()
 
         return turn
@@ -100,6 +110,15 @@ def _through_mpi(collective: str, x: Tensor, given: Tensor) -> Runs:
     )
 
 
+def _from_mpi(like: Tensor) -> Tensor:
+    from mpi4py import MPI
+
+    memory = MPI.Alloc_mem(like.nbytes)
+    view = memoryview(memory)
+    weakref.finalize(view, MPI.Free_mem, memory).atexit = False
+    return torch.frombuffer(view, dtype=like.dtype).view(like.shape)
+
+
 def _serve() -> None:
     """Not every MPI has 16-bit floats, so they get fp32 of as many bytes."""
     from mpi4py import MPI
@@ -107,12 +126,12 @@ def _serve() -> None:
     world = MPI.COMM_WORLD
     address, cores = json.loads(sys.argv[1])[world.rank]
     os.sched_setaffinity(0, cores)
-    entrant = contenders.Entrant(
-        _through_mpi, world.rank, world.size, "float32", torch.device("cpu")
-    )
+    facts = _through_mpi, world.rank, world.size, "float32", torch.device("cpu")
+    ordinary, allocated = contenders.Entrant(*facts), contenders.Entrant(*facts, allocate=_from_mpi)
     with Client(address) as pipe, contextlib.suppress(EOFError):
         while True:
-            request, arguments = pipe.recv()
+            request, allocates, arguments = pipe.recv()
+            entrant = allocated if allocates else ordinary
             if request == "enter":
                 pipe.send(entrant.enter(*arguments))
             else:

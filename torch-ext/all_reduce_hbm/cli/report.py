@@ -8,6 +8,9 @@ from ..core.settings import PREFIX
 
 KIB, MIB = 1 << 10, 1 << 20
 PEERS = ("vllm", "deepspeed", "intelmpi", "openmpi", "framework")
+# Whom each of our contenders is compared with. Special memory is met with the MPIs' own.
+RIVALS = {"ours": PEERS, "shared": (*PEERS, "intelmpi-alloc", "openmpi-alloc")}
+TRAFFIC = "traffic alone"  # The contender that only writes the input and reads the result.
 COMPILED = "compiled"  # The form that only Trainium has. The others are eager.
 HEADINGS = "time (us)", "p99 (us)", "algbw (GB/s)", "busbw (GB/s)", "#wrong"
 
@@ -68,10 +71,13 @@ def judged(measured: Measured) -> Results:
     rows, leads, catches_up, advice = measured["rows"], list[Lead](), {}, []
     for (collective, form, size), group in _by_case(rows):
         times = {row["contender"]: row["time_us"] for row in group}
-        rival = min((name for name in PEERS if name in times), key=times.__getitem__, default="")
-        if rival and "ours" in times:
-            entry = Entry(collective=collective, form=form, size=size, contender="ours")
-            leads.append({**entry, "rival": rival, "speedup": times[rival] / times["ours"]})
+        for ours, peers in RIVALS.items():
+            rival = min(
+                (name for name in peers if name in times), key=times.__getitem__, default=""
+            )
+            if rival and ours in times:
+                entry = Entry(collective=collective, form=form, size=size, contender=ours)
+                leads.append({**entry, "rival": rival, "speedup": times[rival] / times[ours]})
     for collective in dict.fromkeys(row["collective"] for row in rows):
         for mode in ("eager", COMPILED):
             same = [row for row in rows if row["collective"] == collective and _mode(row) == mode]
@@ -130,7 +136,10 @@ def title(results: Measured) -> str:
 
 def table(results: Results) -> str:
     lines = [f"# {title(results)}"]
-    notes = {_case(v): f"  {v['speedup']:.2f}x {v['rival']}" for v in results["verdicts"]}
+    notes = {
+        (_case(lead), lead["contender"]): f"  {lead['speedup']:.2f}x {lead['rival']}"
+        for lead in results["verdicts"]
+    }
     heading = None
     for case, rows in _by_case(results["rows"]):
         if heading != (heading := f"\n{case.collective}, {case.form}"):
@@ -139,7 +148,7 @@ def table(results: Results) -> str:
             name = f"ours ({row['route']})" if row["route"] else row["contender"]
             figures = row["time_us"], row["p99_us"], row["algbw_gbs"], row["busbw_gbs"]
             texts = *(f"{figure:.2f}" for figure in figures), str(row["wrong"])
-            note = notes.get(case, "") if row["route"] else ""
+            note = notes.get((case, row["contender"]), "")
             lines.append(_line(size_text(row["size"]), name, *texts) + note)
     if results["advice"]:
         lines += ["\nThe verdict for this machine", *results["advice"]]
@@ -156,4 +165,4 @@ def _by_case(rows: Sequence[Row]) -> Iterator[tuple[_Case, list[Row]]]:
 
 
 def _line(size: str, name: str, *figures: str) -> str:
-    return f"{size:>9}  {name:<14}" + "".join(f"{figure:>13}" for figure in figures)
+    return f"{size:>9}  {name:<15}" + "".join(f"{figure:>13}" for figure in figures)
