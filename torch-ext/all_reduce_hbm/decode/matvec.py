@@ -46,7 +46,7 @@ def _holding(layer: nn.Linear, weight: Tensor, bias: Tensor | None) -> nn.Linear
 def kernels() -> "Decode | None":
     """Our C++ kernels, or None where torch's own are to run."""
     settings = read_settings()
-    if not native.core or settings.route == "dist":
+    if not native.core or not settings.fast:
         return None
     isa = native.isas(settings.isa)[0]
     return None if isa == "portable" else kernels_for(isa)
