@@ -134,6 +134,8 @@ class _NoBackward(torch.autograd.Function):
 
 
 class _Model(_Whole):
+    device = torch.device("cpu")  # `generate` asks at every step, and would walk the modules.
+
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         with _one_thread():
             return super().generate(*args, **kwargs)  # type: ignore[misc]
