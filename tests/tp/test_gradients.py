@@ -121,6 +121,19 @@ def test_weights_that_took_different_steps_are_an_error(on, route):
     on(route, 2, steps_differently)
 
 
+def steps_a_weight_that_is_kept_whole():
+    _, sharded = pair("llama", num_hidden_layers=1)  # Three KV heads do not divide by two.
+    weight = sharded.requires_grad_(False).model.layers[0].self_attn.k_proj.weight.requires_grad_()
+    sharded(tokens(0), labels=tokens(0)).loss.backward()
+    torch.optim.SGD([weight], 0.1 * (1 + dist.get_rank())).step()
+    with pytest.raises(ValueError, match=r"k_proj\.weight has been trained"):
+        sharded(tokens(0))
+
+
+def test_different_steps_show_in_a_sharded_layers_weight_that_is_kept_whole(on):
+    on("shm", 2, steps_a_weight_that_is_kept_whole)
+
+
 def calls_in_a_backward(model):
     y, before = model(batch()).sum(), ar.stats()["shm"]
     y.backward()

@@ -18,6 +18,7 @@ from .exchange import differ, from_first, gathered_numbers, has_values, meet, na
 from .tensor import ShardedTensor
 
 _TRAINED = "was_trained_in_a_group"  # A parameter's attribute. It has none before it is compared.
+_SAMPLED_ROWS = 8
 _SAME_STEPS = (
     "The ranks of a group must take the same steps: give them the same optimiser, learning rate "
     "and seed, and make any later change to the weights on all of them."
@@ -51,7 +52,7 @@ def among(parameters: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 @torch.no_grad()
 def keep_equal(parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
     """Compare those that learn or are new. Where all are equal, it costs one exchange."""
-    learning = [_memory(p) for p in parameters.values() if p.requires_grad]
+    learning = [_sample(p) for p in parameters.values() if p.requires_grad]
     has_new = not all(hasattr(p, _TRAINED) for p in parameters.values())
     described = text_checksum([(name, *p.shape) for name, p in parameters.items()])
     values = 0 if has_new else text_checksum(quick_checksums(learning))
@@ -77,6 +78,16 @@ def keep_equal(parameters: Mapping[str, Tensor], ranks: Ranks) -> None:
                 )
             own.copy_(first)
         vars(parameter).setdefault(_TRAINED, False)
+
+
+def _sample(parameter: Tensor) -> Tensor:
+    """All of it, or some rows of a sharded layer's weight that is kept whole and being trained.
+
+    Such weights can be a fifth of a model, and a step that differs shows in every row.
+    """
+    x = _memory(parameter)
+    is_sampled = isinstance(parameter, ShardedTensor) and getattr(parameter, _TRAINED, False)
+    return x[:_SAMPLED_ROWS] if is_sampled else x
 
 
 def _is_rounded(own: Tensor, first: Tensor) -> bool:

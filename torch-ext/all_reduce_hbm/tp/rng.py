@@ -38,14 +38,21 @@ class Stream:
     def __init__(self, block: nn.Module, place: int) -> None:
         self.block, self.place = block, place
         self.device: torch.device | None = None  # Where the rank's own numbers are in use.
+        self.is_needless = False  # This forward has already found that the block has no dropout.
 
     def use_own(self, device: torch.device) -> None:
-        if self.device is None and has_dropout(self.block):
+        if self.device is not None or self.is_needless:
+            return
+        if has_dropout(self.block):
             (torch.compiler.disable(self._leave) if is_compiling() else self._leave)(device)
+        elif not is_compiling():
+            self.is_needless = True
 
     def use_common(self) -> None:
         if self.device is not None:
             (torch.compiler.disable(self._return) if is_compiling() else self._return)(self.device)
+        elif self.is_needless:
+            self.is_needless = False
 
     def _leave(self, device: torch.device) -> None:
         self.device = device
@@ -73,7 +80,7 @@ def has_dropout(model: nn.Module) -> bool:
         if module.training and isinstance(module, _DROPOUTS) and module.p > 0:
             return True
         for name, x in vars(module).items() if module.training else ():
-            if "drop" in name and type(x) is float and x > 0:
+            if type(x) is float and x > 0 and "drop" in name:
                 return True
     return False
 
