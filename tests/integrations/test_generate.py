@@ -1,6 +1,9 @@
 """`generate` on a sharded model, where one rank stops or another thread calls."""
 
+import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -103,6 +106,32 @@ def calls_from_two_threads():
 
 def test_a_second_thread_is_refused_at_once_and_the_first_goes_on(on):
     on("shm", 2, calls_from_two_threads)
+
+
+def races():
+    whole, sharded = evaluating()
+    expected = [whole.generate(tokens(seed), max_new_tokens=3) for seed in range(3)]
+
+    def request(seed):
+        try:
+            return sharded.generate(tokens(seed), max_new_tokens=3).equal(expected[seed])
+        except (RuntimeError, ValueError) as error:
+            return "the calls from one thread" in str(error)
+
+    draw = random.Random(dist.get_rank())
+    for _ in range(8):
+        with ThreadPoolExecutor(3) as pool:
+            futures = []
+            for seed in draw.sample(range(3), 3) if draw.random() < 0.3 else range(3):
+                futures.append(pool.submit(request, seed))
+                time.sleep(draw.choice([0, 0, 0.004, 0.03]))
+        assert all(future.result() for future in futures)
+        dist.barrier()
+        assert sharded.generate(tokens(0), max_new_tokens=3).equal(expected[0])
+
+
+def test_threads_in_any_order_get_their_tokens_or_an_error_and_the_group_goes_on(on):
+    on("shm", 2, races)
 
 
 def samples_on_a_device():

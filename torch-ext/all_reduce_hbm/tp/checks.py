@@ -19,8 +19,8 @@ from .exchange import differ, from_first, gathered_numbers, meet, name_first, na
 
 SAME_BATCH = (
     "The ranks of a tensor-parallel group each compute a part of the same batch. Give them the "
-    "same one, from one thread: a DistributedSampler takes the rank and size of the data-parallel "
-    "group only."
+    "same one: a DistributedSampler takes the rank and size of the data-parallel group only. Make "
+    "the calls from one thread, since threads come in another order on each rank."
 )
 OTHER_INPUTS = "{odd} got other inputs than {first}. " + SAME_BATCH
 

@@ -5,11 +5,12 @@ with rewards that are not deterministic, the model learns a mixture. So each bac
 exchange, which compares the gradients of the outputs and of the replicated parameters.
 """
 
+import contextlib
 import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -37,10 +38,11 @@ _SAME_LOSS = (
 
 
 class _Thread(threading.local):
-    in_model = False  # A sharded model's forward is running, and will watch its own outputs.
+    model: nn.Module | None = None  # The sharded model whose forward is running.
+    has_watched = False  # That forward has already watched a layer's result.
 
 
-thread = _Thread()
+_thread = _Thread()
 # Only autograd keeps a backward's record alive, so one that raises leaves nothing behind.
 _running: "weakref.WeakValueDictionary[tuple[int | None, Members], _Backward]"
 _running = weakref.WeakValueDictionary()
@@ -48,13 +50,28 @@ _probes: "weakref.WeakValueDictionary[int, Probe]" = weakref.WeakValueDictionary
 _probe_numbers = itertools.count()
 
 
-def watch(y: Tensor, ranks: Ranks) -> Tensor:
-    """Return `y`, and compare the gradient that reaches it over the ranks.
+@contextlib.contextmanager
+def inside(model: nn.Module) -> Iterator[None]:
+    """Marks the forward of a model, which watches its outputs itself."""
+    before = _thread.model, _thread.has_watched
+    _thread.model, _thread.has_watched = model, False
+    try:
+        yield
+    finally:
+        _thread.model, _thread.has_watched = before
 
-    It is for a result that all ranks hold alike, and that is made outside a model's forward.
+
+def watch(y: Tensor, ranks: Ranks) -> Tensor:
+    """Return `y`, a layer's result that all ranks hold alike, and have its gradient compared.
+
+    In a model's forward only the first such result is watched. A loss that passes by the model's
+    outputs, as one on a hook's activations does, reaches that one through the residuals.
     """
-    if not (is_compiling() or thread.in_model or current_backward() is not None):
-        watch_outputs([y], None, ranks)
+    if is_compiling() or not y.requires_grad or _thread.has_watched:
+        return y
+    if current_backward() is None:
+        _thread.has_watched = _thread.model is not None
+        watch_outputs([y], _thread.model, ranks)
     return y
 
 

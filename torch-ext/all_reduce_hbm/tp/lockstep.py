@@ -22,6 +22,7 @@ from .exchange import differ, equalise, gathered_numbers, meet, name_first, name
 from .layout import picklable
 from .replicas import replicated
 from .tensor import ShardedTensor, next_number, sharing_locals
+from .threads import threads_of
 
 __all__ = ["Lockstep", "lockstep_of", "replicated", "stand_before"]
 
@@ -29,12 +30,6 @@ _SEEDS = (
     "the ranks are seeded differently, so a compiled model would drop other values on each; call "
     "torch.manual_seed with the same seed on all ranks of a tensor-parallel group"
 )
-_ONE_THREAD = (
-    "another thread is running a sharded model of this group. The ranks could not tell whose sums "
-    "belong together, so make the calls from one thread, in the same order on all ranks; to serve "
-    "several requests at once, put them in one batch"
-)
-_locks: dict[tuple[tuple[int, ...], str], threading.RLock] = {}  # By a group's ranks and name.
 
 
 class Lockstep:
@@ -48,7 +43,7 @@ class Lockstep:
         members = members_of(ranks)
         self.ranks, self.caches, self.members = ranks, caches, members.ranks
         self.number = number or next_number(members.ranks)
-        self.lock = _locks.setdefault((members.ranks, members.name), threading.RLock())
+        self.threads = threads_of(ranks)
         self.probe = gradients.Probe(ranks)
         self.inside = False  # The checks have been made, by the thread `self.thread`.
         self.thread = 0
@@ -86,7 +81,7 @@ class Lockstep:
         if not (learns or model.training) and self._is_device_step(
             inputs, [*args, *kwargs.values()]
         ):
-            with self._alone():
+            with self._alone(may_wait=False):
                 return forward(*args, **kwargs)
         before = checks.stamps(inputs)
         result = self._checked(model, functools.partial(forward, *args, **kwargs), inputs)
@@ -96,7 +91,8 @@ class Lockstep:
     def _checked(self, model: nn.Module, run: Callable[[], Any], inputs: list[checks.Leaf]) -> Any:
         learns = torch.is_grad_enabled()
         with self.entered(model, inputs, learns, model.training) as drops:
-            with self._watching_dropout(model, drops) if learns else contextlib.nullcontext():
+            watching = self._watching_dropout(model, drops) if learns else contextlib.nullcontext()
+            with watching, gradients.inside(model):
                 result = run()
             if drops:
                 self._check_same_masks()
@@ -144,7 +140,7 @@ class Lockstep:
         Yields whether the model has dropout.
         """
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._alone())
+            stack.enter_context(self._alone(may_wait=True))
             checks.require_same(inputs, self.ranks, "run a model", checks.OTHER_INPUTS)
             vectors.check_all(model.parameters())
             if (weights or not self.has_run) and not are_transforms_active():
@@ -176,18 +172,14 @@ class Lockstep:
             equalise(alike, self.ranks)
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _alone(self, may_wait: bool) -> Iterator[None]:
         """Keep other threads out of the group's models, and let inner models skip the checks."""
-        if not self.lock.acquire(blocking=False):
-            raise RuntimeError(_ONE_THREAD)
-        before = self.inside, gradients.thread.in_model
-        try:
-            self.thread = threading.get_ident()
-            self.inside = gradients.thread.in_model = True
-            yield
-        finally:
-            self.inside, gradients.thread.in_model = before
-            self.lock.release()
+        with self.threads.alone(may_wait):
+            before, self.thread, self.inside = self.inside, threading.get_ident(), True
+            try:
+                yield
+            finally:
+                self.inside = before
 
     @contextlib.contextmanager
     def _watching_dropout(self, model: nn.Module, drops: bool) -> Iterator[None]:

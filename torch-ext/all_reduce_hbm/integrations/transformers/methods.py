@@ -50,9 +50,10 @@ def _generate(
     options = {name: x for name, x in kwargs.items() if name not in _OF_ONE_RANK}
     inputs = list(checks.leaves([args, options], lockstep.caches))
     with lockstep.entered(model, inputs, weights=True, draws=True):
-        result = generate(*args, **kwargs)
+        with lockstep.threads.refusing(lockstep.ranks):
+            result = generate(*args, **kwargs)
         tokens = list(checks.leaves(getattr(result, "sequences", result), lockstep.caches))
-        checks.require_same(tokens, lockstep.ranks, "finish generating", _OTHER_TOKENS)
+        checks.require_same(tokens, lockstep.ranks, "compare its tokens", _OTHER_TOKENS)
     return result
 
 
