@@ -84,7 +84,11 @@ model = ar.from_pretrained("{name}").to("neuron")
 tokens = model.generate(torch.tensor([[1, 2, 3]]).to("neuron"), max_new_tokens=4)
 """
     if source == "README.md":
-        (program,) = [each for each in programs(source) if "from_pretrained" in each]
+        (program,) = [
+            each
+            for each in programs(source)
+            if "ar.from_pretrained" in each and "processes=" not in each
+        ]
     (whole := mistral(128)).save_pretrained(tmp_path / name)
     expected = whole.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4).tolist()
     program = f"ar.init_process_group()\ndevice = 'neuron'\n{program}"
