@@ -1,6 +1,7 @@
 """Large tensors that are made afresh in every training step."""
 
-import ctypes
+import contextlib
+import math
 import mmap
 from typing import Any
 
@@ -15,31 +16,30 @@ _LARGE_BYTES = 4 << 20
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty(shape)`, in huge pages if it is large and Linux has them.
+    """`like.new_empty(shape)`, in huge pages of its own if it is large and Linux has them.
 
-    Such a tensor comes from the kernel each time, and its first write faults on every page. In
-    pages of 4 KiB, that costs a third as much as the matmul that fills a head's gradient.
+    A large tensor's first write faults on every page. In pages of 4 KiB, that costs a third as much
+    as the matmul that fills a head's gradient. And malloc might keep the memory once it is freed.
     """
-    x = like.new_empty(shape, dtype=dtype)
-    if _gains(x):
-        skipped = -x.data_ptr() % mmap.PAGESIZE
-        start, length = x.data_ptr() + skipped, x.nbytes - mmap.PAGESIZE - skipped
-        # It is only advice, so a refusal changes nothing.
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE
-        )
-    return x
+    dtype = dtype or like.dtype
+    if not _gains(like, size := math.prod(shape) * dtype.itemsize):
+        return like.new_empty(shape, dtype=dtype)
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    # Autograd adds another gradient in place only to a tensor that is not a view.
+    return torch.frombuffer(memory, dtype=dtype).resize_(shape)
 
 
-def _gains(x: Tensor) -> bool:
-    if torch.compiler.is_compiling() or are_transforms_active() or type(x) is not Tensor:
+def _gains(like: Tensor, size: int) -> bool:
+    if torch.compiler.is_compiling() or are_transforms_active() or type(like) is not Tensor:
         return False
-    return x.is_cpu and x.nbytes >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
+    return like.is_cpu and size >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def embedding(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     """`F.embedding`, where the weight's gradient is made by `empty`."""
-    if weight.requires_grad and _gains(weight):
+    if weight.requires_grad and _gains(weight, weight.numel() * weight.dtype.itemsize):
         return _Embedding.apply(indices, weight, padding)
     return F.embedding(indices, weight, padding)
 
