@@ -1,11 +1,13 @@
 """A block is split only while all that stands between its layers is known. Otherwise it gathers."""
 
+import contextlib
 import copy
 import functools
 import gc
 import io
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -369,6 +371,29 @@ def added_later():
 
 def test_modules_that_are_added_after_sharding_get_whole_gradients(on):
     on("shm", 2, added_later)
+
+
+def patched(when):
+    def mixing(self, x):
+        return self.down_proj(self.gate_proj(x).softmax(-1) * self.up_proj(x))
+
+    whole = tiny("llama")
+    kind = type(whole.model.layers[0].mlp)
+    with contextlib.ExitStack() as patches:
+        if when == "a module before":
+            whole.model.layers[0].mlp.act_fn = nn.Softmax(-1)
+        if when == "the class before":
+            patches.enter_context(mock.patch.object(kind, "forward", mixing))
+        sharded = ar.parallelize(copy.deepcopy(whole))
+        if when == "the class after":
+            patches.enter_context(mock.patch.object(kind, "forward", mixing))
+        assert_same_gradients(sharded, whole)
+        assert "each head or feature" in reason(sharded, "model.layers.0.mlp")
+
+
+@pytest.mark.parametrize("when", ["a module before", "the class before", "the class after"])
+def test_a_published_plan_does_not_vouch_for_patched_code(on, when):
+    on("shm", 2, patched, when)
 
 
 def hook_goes_before_the_backward():

@@ -165,6 +165,21 @@ def test_hooks_and_hidden_states_see_all_tokens(on):
     on("shm", 2, hooks)
 
 
+def changed_parts():
+    whole, sharded = pair("llama", **EVEN, num_hidden_layers=6)
+    usual = saved_bytes(sharded)
+    for model in (whole, sharded):
+        first = model.model.layers[0]
+        first.mlp.act_fn.register_forward_hook(lambda _, x, y: y.roll((1, 1), (1, 2)))
+        first.input_layernorm = nn.Softmax(1)
+    assert_alike(sharded, whole)
+    assert saved_bytes(sharded) < 1.1 * usual
+
+
+def test_a_part_that_was_changed_gets_all_tokens_and_the_others_do_not(on):
+    on("shm", 2, changed_parts)
+
+
 def on_route(route):
     whole, sharded = pair("qwen3")
     before = ar.stats()[route]

@@ -46,7 +46,7 @@ def parallelize(
     sequence_parallel: bool = False,
     sharded_loss: bool = False,
 ) -> _Model:
-    """Shard a model over the group, in place, and return it. All ranks call.
+    """Shard `model` over the group, in place, and return it. All ranks call.
 
     The weights are the first rank's. Every rank is given the same inputs, and gets the whole
     output. A model that cannot be sharded raises a `ValueError`, and is left as it was.

@@ -1,15 +1,34 @@
-"""What it takes to look inside modules, and to run a copy of one without anybody noticing."""
+"""What it takes to follow changes to modules, and to run a copy of one unnoticed."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.nn.modules import module as everyones
 from torch.utils._python_dispatch import _disable_current_modes
 
 Hook = Callable[..., object]
+
+
+class ModuleWithEvents(nn.Module):
+    """Tells a subclass of two changes to its parameters, through torch's private methods."""
+
+    def after_conversion(self) -> None:
+        """Called when `to`, `half` or the like has run, which may have replaced the parameters."""
+
+    def before_loading(self, state: dict[str, object], prefix: str) -> None:
+        """It may change the entries of a state dict that are about to be loaded."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "ModuleWithEvents":
+        super()._apply(fn, recurse)
+        self.after_conversion()
+        return self
+
+    def _load_from_state_dict(self, state: dict[str, object], prefix: str, *rest: object) -> None:
+        self.before_loading(state, prefix)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:

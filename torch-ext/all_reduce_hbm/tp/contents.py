@@ -14,7 +14,7 @@ from .modules import Sharded
 
 _PACKAGE = __name__.rpartition(".tp.")[0] + "."
 
-Parts = tuple[tuple[str, ...], ...]  # For each module: its path, its class and its tensors' names.
+Parts = tuple[tuple[str, ...], ...]  # For each module: its path, its code and its tensors' names.
 
 
 class Contents(NamedTuple):
@@ -28,7 +28,7 @@ def contents_of(module: nn.Module, harmless: tuple[str, ...] = ()) -> Contents:
     Hooks that are defined in this package, or in the Python modules `harmless`, do not count.
     """
     hooked: list[str] = []
-    parts: list[tuple[str, ...]] = [("", *tensor_names_of(module))]
+    parts: list[tuple[str, ...]] = [_part("", module)]
     _visit(module, module, "", (_PACKAGE, *harmless), parts, hooked)
     if has_global_hooks():
         hooked = [path for path, *_ in parts[1:]]
@@ -54,11 +54,17 @@ def _visit(
             if _has_hook_within(module, known):
                 hooked.append(path)
             continue
-        kind = type(module)
-        parts.append((path, kind.__module__, kind.__name__, *tensor_names_of(module)))
+        parts.append(_part(path, module))
         if _has_hook(module, known):
             hooked.append(path)
         _visit(block, module, f"{path}.", known, parts, hooked)
+
+
+def _part(path: str, module: nn.Module) -> tuple[str, ...]:
+    """A patch of a class's forward may copy its name, but is in another file."""
+    kind = type(module)
+    file = getattr(getattr(kind.forward, "__code__", None), "co_filename", "")
+    return path, kind.__module__, kind.__name__, file, *tensor_names_of(module)
 
 
 def layer_in(module: nn.Module) -> Sharded | None:

@@ -4,7 +4,7 @@ Sharding changes a module's class instead of replacing the module, so its hooks 
 """
 
 import functools
-from typing import Any
+from typing import SupportsIndex
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .._torch.modules import ModuleWithEvents
 from .._torch.sharding import is_localised_by_ddp, local_of, parameters_of
 from ..collectives import all_reduce, copy_to_group
 from ..core.checks import needs_grad
@@ -26,7 +27,7 @@ from .tensor import ShardedTensor, View, adopt
 _ORDINARY = (Tensor, nn.Parameter, DTensor, ShardedTensor, View, Replaced)
 
 
-class Sharded(nn.Module):
+class Sharded(ModuleWithEvents):
     """Its forward works on this rank's span of each parameter in `layouts`."""
 
     layout: Layout
@@ -55,8 +56,11 @@ class Sharded(nn.Module):
             if layout.packed > 1:
                 mend_broadcast_loading()
 
-    def own(self, name: str) -> Any:
-        """This rank's span of a parameter, or of what pruning or the like has put in its place."""
+    def own(self, name: str) -> Tensor:
+        """This rank's span of a parameter, or of what pruning or the like has put in its place.
+
+        A parameter that is absent, as a bias may be, stays None.
+        """
         x, layout = getattr(self, name), self.layouts.get(name)
         if x is None or layout is None:
             return x
@@ -71,9 +75,9 @@ class Sharded(nn.Module):
             x = x.clone()
         return layout.take(copy_to_group(x, self.ranks, retile=self.retile))
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Tensor | nn.Module) -> None:
         if layout := vars(self).get("layouts", {}).get(name):
-            if is_localised_by_ddp(value):
+            if isinstance(value, Tensor) and is_localised_by_ddp(value):
                 return self._keep_from_ddp(name)
             if isinstance(value, Tensor):
                 value = _checked(name, current(value), layout)
@@ -93,16 +97,12 @@ class Sharded(nn.Module):
         parameters.update(vars(self).pop("removed"))
         local_of(parameters[name]).requires_grad_(False)
 
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._claim()
-        return self
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return _blank, (getattr(self, "made_of", (type(self),)),), self.__getstate__()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         layout = state["layout"]
+        assert isinstance(layout, Layout)
         if not dist.is_initialized() or layout.members[layout.rank] != dist.get_rank():
             raise RuntimeError(
                 f"this pickled module holds the shard of {layout.describe()}, and opens only "
@@ -110,20 +110,20 @@ class Sharded(nn.Module):
                 "torch.distributed.checkpoint"
             )
         super().__setstate__(state)
-        self._claim()
+        self.after_conversion()
 
-    def _claim(self) -> None:
+    def after_conversion(self) -> None:
+        """torch may have rebuilt the parameters as plain DTensors, so make them ours again."""
         for name, layout in self.layouts.items():
             if isinstance(parameter := parameters_of(self).get(name), DTensor):
                 _checked(name, parameter, layout)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+    def before_loading(self, state: dict[str, object], prefix: str) -> None:
         for name, parameter in parameters_of(self).items():
             given = state.get(prefix + name)
             is_ours = name in self.layouts and isinstance(parameter, ShardedTensor)
             if is_ours and isinstance(given, Tensor):
                 state[prefix + name] = stored.fitted(given, parameter, prefix + name)
-        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def sum_of_own(y: Tensor, ranks: Ranks, retile: bool) -> Tensor:
@@ -153,7 +153,7 @@ def combined(*bases: type) -> type:
     return type(name, bases, {"made_of": bases})
 
 
-def _blank(bases: tuple[type, ...]) -> Any:
+def _blank(bases: tuple[type, ...]) -> object:
     return object.__new__(combined(*bases))
 
 
@@ -162,7 +162,7 @@ def _is_plain(x: Tensor) -> bool:
     return type(x) in (nn.Parameter, type(torch.empty(0, device=x.device)))
 
 
-def _checked(name: str, value: Any, layout: Layout) -> Any:
+def _checked(name: str, value: Tensor, layout: Layout) -> Tensor:
     """Check what replaces a sharded weight: a whole tensor, or a loader's or FSDP2's DTensor."""
     if value.shape[layout.dim : layout.dim + 1] != (layout.length,):
         raise ValueError(

@@ -92,7 +92,10 @@ def _block(
             is_known = _is_within(path, [*paths(*_IN_BLOCKS), *others])
             if not (is_known or publisher.is_adapter_weight(path)):
                 raise Misfit(f"the published plan leaves out its parameter {path}")
-        outside = tuple(path for path, _ in module.named_modules() if _is_within(path, others))
+        parts, layers = dict(module.named_modules()), paths(*OPENING, "row")
+        between = [x for path, x in parts.items() if not _is_within(path, layers + others)]
+        if all(map(publisher.is_known_part, between)):
+            outside = tuple(path for path in parts if _is_within(path, others))
     shares = divide(name, module, steps, ranks)
     shares.summed, shares.by_head = paths("summed"), paths("by_head")
     for path in shares.by_head:

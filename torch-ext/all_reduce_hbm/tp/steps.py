@@ -46,6 +46,7 @@ class Dialect:
     is_transposed: Callable[[nn.Module], bool]  # A linear layer whose weight is [in, out].
     is_embedding: Callable[[nn.Module], bool]
     is_vouched_for: Callable[[nn.Module], bool]  # By a published plan, which knows only some code.
+    is_known_part: Callable[[nn.Module], bool]  # Of such a block: as published, or elementwise.
     harmless_hooks: tuple[str, ...]  # The Python modules whose hooks see only whole tensors.
 
     def is_plain_embedding(self, module: nn.Module) -> bool:

@@ -54,10 +54,11 @@ def verdict_on(subject: Subject, arguments: Arguments) -> Verdict:
     """The block and its arguments are left as they are."""
     try:
         with unobserved():
-            whole = _Run(subject, arguments, None)
+            numbers = _Numbers()
+            whole = _Run(subject, arguments, None, numbers)
             outside = whole.check_gradients()
             for rank in range(len(subject.shares.layout.members)):
-                part = _Run(subject, arguments, rank)
+                part = _Run(subject, arguments, rank, numbers)
                 part.check_against(whole)
                 outside = [path for path in outside if part.shapes[path] == whole.shapes[path]]
     except _Unfit as error:
@@ -67,12 +68,32 @@ def verdict_on(subject: Subject, arguments: Arguments) -> Verdict:
     return Verdict("", tuple(outside))
 
 
+class _Numbers:
+    """What the sharded layers return. Each run's first layer gets the same, and so on."""
+
+    def __init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.drawn: dict[tuple[int, torch.Size], Tensor] = {}
+
+    def of_call(
+        self, index: int, shape: torch.Size, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        """Its scale grows along the features, so no two ranks' parts have the same statistics."""
+        if (index, shape) not in self.drawn:
+            x = torch.randn(shape, generator=self.generator, device="cpu")
+            x *= torch.linspace(0.25, 2, shape[-1], device="cpu")
+            self.drawn[index, shape] = x.to(device, dtype)
+        return self.drawn[index, shape].detach().requires_grad_()
+
+
 class _Run:
     """One forward of a copy of the block, on the features of `rank`, or on all if that is None."""
 
-    def __init__(self, subject: Subject, arguments: Arguments, rank: int | None) -> None:
-        self.subject, self.rank = subject, rank
-        self.numbers = torch.Generator().manual_seed(0)
+    def __init__(
+        self, subject: Subject, arguments: Arguments, rank: int | None, numbers: _Numbers
+    ) -> None:
+        self.subject, self.rank, self.numbers = subject, rank, numbers
+        self.calls = 0  # Of sharded layers.
         self.saved = 0  # How many tensors autograd has saved by our hook.
         self.columns: list[Tensor] = []  # What the block's column layers returned.
         self.rows: list[tuple[Projection, Tensor]] = []  # What its row layers were given.
@@ -131,29 +152,27 @@ class _Run:
         if not isinstance(layer, Projection):  # An embedding, or experts.
             self.whole_inputs += _tensors((args, kwargs))
             shape = x.shape if x.is_floating_point() else (*x.shape, weight.shape[1])
-            return self._random(shape, dtype, x.device)
+            return self._random(shape, dtype, x.device).clone()
         outputs, inputs = layer.weight.shape[:: -1 if layer.transposed else 1]
         ours, is_column = layer.region is self.subject.region, isinstance(layer, Column)
         own = layer.layout.of(self.rank) if ours and self.rank is not None else None
         if x.shape[-1] != (own.own_length if own and not is_column else inputs):
             raise _Unfit(f"what it gives {path} does not have the size of that layer's input")
-        saved = self.saved
-        y = self._random((*x.shape[:-1], outputs), dtype, x.device)
+        saved, y = self.saved, self._random((*x.shape[:-1], outputs), dtype, x.device)
+        y[..., :1].sin()  # Autograd saves a tensor for this, by our hook unless another is set.
         if ours and self.saved == saved:  # A checkpoint would call the layer outside the block.
             raise _Unfit(f"it calls {path} under a checkpoint, or without gradients")
         if ours and not is_column:
             self.rows.append((layer, x))
-            return y
+            return y.clone()
         self.whole_inputs.append(x)
         if ours:
             self.columns.append(y)
         return (own.take(y, -1) if own else y).clone(memory_format=torch.contiguous_format)
 
     def _random(self, shape: Iterable[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Its scale grows along the features, so no two ranks' parts have the same statistics."""
-        x = torch.randn(tuple(shape), generator=self.numbers, device="cpu").to(device, dtype)
-        scale = torch.linspace(0.25, 2, x.shape[-1], device="cpu").to(device, dtype)
-        return x.requires_grad_() * scale
+        self.calls += 1
+        return self.numbers.of_call(self.calls, torch.Size(shape), dtype, device)
 
     def check_gradients(self) -> list[str]:
         """Returns the paths of the modules that have no part in what the row layers are given."""

@@ -51,6 +51,21 @@ def _is_vouched_for(block: nn.Module) -> bool:
     return is_stock(block) and not crosses
 
 
+_ELEMENTWISE = (nn.Dropout, nn.Identity, nn.GELU, nn.ReLU, nn.SiLU, nn.Sigmoid, nn.Tanh)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """One with a weight is in the plan, or else its block always gathers."""
+    return type(module) in (nn.LayerNorm, nn.RMSNorm) and module.weight is not None
+
+
+def _is_known_part(module: nn.Module) -> bool:
+    """The `kernels` package decorates some of transformers' forwards."""
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    is_unpatched = home.startswith(("transformers.", "kernels.", "torch."))
+    return is_unpatched and (is_stock(module) or type(module) in _ELEMENTWISE or _is_norm(module))
+
+
 DIALECT = Dialect(
     unwrapped=peft.unwrapped,
     is_adapter_weight=peft.is_adapter_weight,
@@ -58,6 +73,7 @@ DIALECT = Dialect(
     is_transposed=lambda module: type(module) in classes("transformers.pytorch_utils", "Conv1D"),
     is_embedding=_is_embedding,
     is_vouched_for=_is_vouched_for,
+    is_known_part=_is_known_part,
     harmless_hooks=("transformers.utils.output_capturing",),
 )
 

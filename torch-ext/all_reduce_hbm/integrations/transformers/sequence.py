@@ -9,11 +9,12 @@ hooks on it see all tokens. Those whole tensors are not kept for the backward. I
 - Any other part, such as a mixture of experts, is given all tokens, and the rank keeps its own of
   the result.
 
-While a module inside the layer has a hook or has been changed, the layer runs on all tokens.
+While one of these parts has a hook, which must see all tokens, the layer runs on all of them.
 """
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -74,12 +75,20 @@ def join(layers: list[nn.Module], ranks: Ranks, retile: bool) -> None:
         stand_before(layer, "forward", OwnTokensLayer(layer, ranks, retile).forward)
 
 
+class _Ways(NamedTuple):
+    """The names of a layer's parts that can do without all tokens, in one call."""
+
+    own: list[str]
+    split: list[str]
+
+
 class OwnTokensLayer:
     """Stands before the forward of one decoder layer."""
 
     def __init__(self, layer: nn.Module, ranks: Ranks, retile: bool) -> None:
         self.group, self.retile = Layout.over(ranks, (), 0), retile  # A layout can be pickled.
-        self.known = contents_of(layer).parts
+        tokenwise = [name for name, part in layer.named_children() if _is_tokenwise(part)]
+        self.tokenwise = [part for part in contents_of(layer).parts if part[0] in tokenwise]
         self.stream = Stream(layer, self.group.rank)
 
     def forward(
@@ -88,35 +97,49 @@ class OwnTokensLayer:
         x = _input(args, kwargs)
         if x.shape[-2] < len(self.group.members):  # As in a decoding step.
             return forward(*args, **kwargs)
-        if contents_of(layer, DIALECT.harmless_hooks) != (self.known, []):
+        parts, hooked = contents_of(layer, DIALECT.harmless_hooks)
+        if any("." not in path for path in hooked):
             return forward(*args, **kwargs)
+        ways = _Ways(
+            own=[part[0] for part in self.tokenwise if part in parts],
+            split=[name for name, part in layer.named_children() if _is_split(part)],
+        )
         tokens = Tokens(x.shape[-2], self.group.ranks, self.retile)
         args, kwargs = _with_input(tokens.take(x), args, kwargs)
         if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
-            return _with_output(tokens.gather, self._run(layer, tokens, forward, *args, **kwargs))
+            return _with_output(
+                tokens.gather, self._run(layer, tokens, ways, forward, *args, **kwargs)
+            )
 
         # The backward repeats only what the checkpoint was given, so `_run` goes inside it.
         checkpoint = getattr(layer, _CHECKPOINT)
 
         def inside(function: Forward, *given: object) -> object:
-            return checkpoint(functools.partial(self._run, layer, tokens, function), *given)
+            return checkpoint(functools.partial(self._run, layer, tokens, ways, function), *given)
 
         with shadowed([(layer, _CHECKPOINT, inside)]):
             return _with_output(tokens.gather, forward(*args, **kwargs))
 
     def _run(
-        self, layer: nn.Module, tokens: Tokens, forward: Forward, /, *args: object, **kwargs: object
+        self,
+        layer: nn.Module,
+        tokens: Tokens,
+        ways: _Ways,
+        forward: Forward,
+        /,
+        *args: object,
+        **kwargs: object,
     ) -> object:
         on_own_tokens = [layer]
         changes: list[Attribute] = []
-        for part in layer.children():
-            block = vars(part).get("split_block")
-            if block and block.vouched:
+        for name, part in layer.named_children():
+            if name in ways.split:
+                block = vars(part)["split_block"]
                 on_own_tokens += _adapter_parts(part)
                 changes.append(
                     (part, "forward", functools.partial(_split, block, tokens, part.forward))
                 )
-            elif _is_tokenwise(part):
+            elif name in ways.own:
                 on_own_tokens.append(part)
             else:
                 changes.append(
@@ -164,9 +187,20 @@ def _split(
         return forward(*args, **kwargs)
 
 
+def _is_split(part: nn.Module) -> bool:
+    """Only the published code of a block is known to use its input in its column layers alone."""
+    block = vars(part).get("split_block")
+    return bool(
+        block
+        and contents_of(part, block.harmless) == (block.vouched, [])
+        and not block.was_replaced
+    )
+
+
 def _is_tokenwise(part: nn.Module) -> bool:
     """A norm, an activation or dropout, in the families that are known to fit."""
-    return not [*part.children()] and all(x.ndim <= 1 for x in part.parameters())
+    is_small = not [*part.children()] and all(x.ndim <= 1 for x in part.parameters())
+    return is_small and DIALECT.is_known_part(part)
 
 
 def _adapter_parts(block: nn.Module) -> list[nn.Module]:
