@@ -39,7 +39,7 @@ class Projection(Sharded):
         return weight.t() if self.transposed else weight, bias
 
     def _watched(self, whole: Tensor) -> Tensor:
-        """If the layer was called by itself, the ranks compare the gradient of its output."""
+        """Have the ranks compare the gradient of an output that they all hold alike."""
         return gradients.watch(whole, self.ranks) if whole.requires_grad else whole
 
 
@@ -91,7 +91,7 @@ class Row(Projection):
             input = self.layout.take(copy_to_group(input, self.ranks, retile=self.retile), -1)
         weight, bias = self.operands()
         y = row_parallel(input, weight, bias, self.ranks, self.retile, scatter, layer=self)
-        return self._watched(y) if is_whole else y
+        return self._watched(y) if is_whole or (region and not scatter) else y
 
 
 def _plus(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -170,7 +170,8 @@ def _checked(name: str, value: Tensor, layout: Layout) -> Tensor:
             f"{layout.dim}, but its shape is {list(value.shape)}; give it the whole tensor, or "
             "resize before sharding"
         )
-    is_ordinary = type(value) in _ORDINARY or value.__torch_dispatch__ is Tensor.__torch_dispatch__
+    kind = type(value)
+    is_ordinary = kind in _ORDINARY or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
     if not (is_ordinary or torch.compiler.is_compiling()):
         raise TypeError(f"{name} cannot be a {type(value).__name__}: {_QUANTISED}")
     if isinstance(value, DTensor) and value.placements[-1] == layout.placement:
