@@ -1,7 +1,11 @@
 #include "heap.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
 
 namespace arh {
 
@@ -52,10 +56,15 @@ void withdraw(const Engine& engine, char* start, size_t bytes) {
   const size_t page = sysconf(_SC_PAGESIZE), lead = reinterpret_cast<uintptr_t>(start) % page;
   start -= lead;
   bytes += lead;
-  mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
-       engine.descriptor, engine.heaps_offset + (start - engine.heaps.start));
+  const off_t offset = engine.heaps_offset + (start - engine.heaps.start);
+  if (mmap(start, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+           engine.descriptor, offset) == MAP_FAILED) {
+    std::perror("all_reduce_hbm: cannot protect a shared tensor from a late peer");
+    std::abort();  // The tensor may now be unmapped, or change at any time.
+  }
   for (size_t at = 0; at < bytes; at += page)
     __atomic_fetch_add(static_cast<volatile char*>(start + at), 0, __ATOMIC_RELAXED);
+  fallocate(engine.descriptor, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
 }
 
 }  // namespace arh

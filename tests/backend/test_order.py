@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from torch.testing import assert_close
 
 import all_reduce_hbm as ar
 from all_reduce_hbm import errors
+from all_reduce_hbm.backend import operators
 from backend.test_handles import exact, start
 from backend.test_tools import beside_gloo
 from oracle import assert_same, data
@@ -121,6 +123,34 @@ def low_rank(seconds):
 @pytest.mark.parametrize("seconds", [0, pytest.param(1.5, marks=pytest.mark.slow)])
 def test_power_sgd_with_several_buckets_and_pauses(on, seconds):
     on("backend", 2, low_rank, seconds)
+
+
+def failed_on_one_rank():
+    group, rank = dist.new_group(), dist.get_rank()
+    xs = [exact(seed, (4, 2))[0].T for seed in range(2)]
+    with mock.patch.object(operators, "plain", wraps=operators.plain) as plain:
+        plain.side_effect = None if rank else [MemoryError, mock.DEFAULT]
+        works = [dist.all_reduce(x, group=group, async_op=True) for x in xs]
+        for work in works:
+            with pytest.raises((MemoryError, ar.PeerLostError)):
+                work.wait()
+    dist.destroy_process_group(group)
+
+
+def test_a_call_that_fails_on_one_rank_never_pairs_its_next_with_the_peers(on):
+    on("backend", 2, failed_on_one_rank)
+
+
+def before_a_monitored_barrier():
+    work = dist.all_reduce(x := torch.tensor([2.0]), dist.ReduceOp.PRODUCT, async_op=True)
+    time.sleep(0.05 * dist.get_rank())
+    dist.monitored_barrier(timeout=timedelta(seconds=20))
+    work.wait()
+    assert x.item() == 4
+
+
+def test_a_monitored_barrier_comes_after_earlier_calls(on):
+    on("backend", 2, before_a_monitored_barrier)
 
 
 def slow_callback():

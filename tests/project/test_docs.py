@@ -1,6 +1,7 @@
 import contextlib
 import io
 import re
+import sys
 
 import pytest
 import torch
@@ -54,17 +55,32 @@ def test_the_readmes_first_snippet_trains_as_the_whole_layer_does(hub, route, si
 
 
 @pytest.mark.slow
-def test_all_the_readmes_code_runs_under_torchrun(hub, tmp_path):
+def test_the_readmes_code_for_torchrun_runs_under_it(hub, tmp_path):
+    launched = [each for each in snippets() if "processes=" not in each]
     checks = """
 grads = [torch.empty_like(x) for _ in range(2)]
 torch.distributed.all_gather(grads, x.grad)
 assert torch.equal(*grads)
 assert ar.stats()["shm"] > 60 and ar.stats()["dist"] == 0
 """
-    (tmp_path / "readme.py").write_text("\n".join([*snippets(), checks]))
+    (tmp_path / "readme.py").write_text("\n".join([*launched, checks]))
     env = {"LOCAL_KERNELS": f"local/all-reduce-hbm-neuron-kernels={hub}"}
     done = command(*TORCHRUN, "--nproc-per-node=2", tmp_path / "readme.py", env=env)
     assert done.stdout.count("route='shm'") == 2
+
+
+@pytest.mark.slow
+def test_the_readmes_code_for_a_plain_script_runs_in_one(tmp_path):
+    (snippet,) = [each for each in snippets() if "processes=" in each]
+    (tmp_path / "readme.py").write_text(f"""
+import all_reduce_hbm as ar
+from transformers import AutoTokenizer, pipeline
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokenizer = AutoTokenizer.from_pretrained(name)
+{snippet.replace("pipeline(", "(answer,) = pipeline(").replace('are")', 'are", max_new_tokens=4)')}
+print(answer["generated_text"])
+""")
+    assert re.search(r"^Rivers are \w+", command(sys.executable, tmp_path / "readme.py").stdout)
 
 
 def test_links_lead_somewhere_and_the_readme_lists_every_page():

@@ -168,24 +168,30 @@ def test_tensors_that_come_and_go_never_overlap(on):
     on("shm", 2, blocks_never_overlap)
 
 
-def exhausted():
+def exhausted(limit):
+    from all_reduce_hbm.routes.shm import heap
+
+    heap.CONTAINER_LIMIT = limit
     ar.all_reduce(torch.ones(1))
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20), resource.RLIM_INFINITY))
     with pytest.raises(torch.OutOfMemoryError, match="cannot get 4 bytes of shared memory"):
         ar.empty(1)
     resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
-    with pytest.raises(torch.OutOfMemoryError, match=r"rank \d cannot get .* that it may have"):
+    with pytest.raises(torch.OutOfMemoryError, match=r"rank \d cannot get .* left for 2 ranks"):
         ar.empty(1 << 46, dtype=torch.uint8)
+    with pytest.raises(torch.OutOfMemoryError, match="of the 268435456 bytes that it may have"):
+        ar.empty(300 << 20, dtype=torch.uint8)
     time.sleep(0.2 * my_rank())  # A rank that had lost its lock would now be taken for dead.
     x = shared(torch.ones(5000))
     with taking("shm"):
         assert (ar.all_reduce(x, out=x) == 2).all()
 
 
-def test_running_out_is_an_error_and_the_group_goes_on():
+def test_running_out_is_an_error_and_the_group_goes_on(tmp_path):
+    (tmp_path / "memory.max").write_text(f"{512 << 20}\n")
     with Ranks(2) as ranks:
-        ranks.run(exhausted)
+        ranks.run(exhausted, tmp_path / "memory.max")
 
 
 def until_it_fails(collective, in_place):

@@ -159,6 +159,7 @@ class ShmBackend(private.Backend):
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool) -> None:
         waiter = self._served.waiter("monitored_barrier")
+        self._await_earlier_calls(opts)
         with Wait(waiter._replace(timeout=_seconds(opts) or waiter.timeout)):
             self._gloo.monitored_barrier(opts.timeout, wait_all_ranks)
         catch_up()
@@ -213,7 +214,7 @@ class ShmBackend(private.Backend):
     ) -> Handle | Literal[False]:
         """Make a call like an earlier one through the replay, or return False."""
         served, later = self._served, opts.asyncOp
-        if opts.timeout != _NO_TIMEOUT:
+        if opts.timeout != _NO_TIMEOUT or served.closed:
             return False
         if later or served.queue.pending:
             if not knows(request, x, out):
@@ -250,21 +251,27 @@ class ShmBackend(private.Backend):
             return getattr(self._gloo, method)(*given, *extras, opts)
 
         if served.closed or not all(x.is_cpu for x in (*inputs, *outputs)):
-            if not served.closed:  # gloo must see all calls in one order, a device's too.
-                _waited(served.run(int, [], later=False))
+            self._await_earlier_calls(opts)
             return on_gloo(*tensors)
         ours = all(_is_for_the_engine(x, call) for x in (*inputs, *outputs))
         action = prepare(served, request, *tensors, *extras) if ours else None
         # gloo makes its own events for the profiler.
         end_profile = self._profile(title, inputs) if action else None
+        by_gloo = action is None
         action = action or partial(operators.by_gloo, served, call, on_gloo, tensors, outputs)
         seconds, behind = _seconds(opts), bool(served.queue.pending)
-        work = served.run(
-            partial(_job, served, action, seconds, end_profile), outputs, opts.asyncOp
-        )
+        job = partial(_job, served, action, seconds, end_profile)
+        work = served.run(job, outputs, opts.asyncOp, may_refuse=by_gloo)
         if behind and isinstance(work, Queued):
             work.limit = seconds
         return work if opts.asyncOp else _waited(work)
+
+    def _await_earlier_calls(self, opts: Options) -> None:
+        """Before a call that goes straight to gloo, which must see all calls in one order."""
+        work = None if self._served.closed else self._served.run(int, [], later=False)
+        if isinstance(work, Queued):
+            work.limit = _seconds(opts)
+            work.wait()
 
     def _message(self, title: str, xs: Tensors, peer: int | None, tag: int) -> dist.Work:
         """A `peer` of None is any rank."""

@@ -36,8 +36,9 @@ class Job:
     claimed = False  # Whether anybody has waited for it, or asked for its future.
     error: BaseException | None = None
 
-    def __init__(self, action: Step) -> None:
-        self.action = action
+    def __init__(self, action: Step, may_refuse: bool) -> None:
+        """`may_refuse` says that the action's errors leave all ranks in step, as gloo's do."""
+        self.action, self.may_refuse = action, may_refuse
         self.when_done: list[Step] = []  # Completes its future.
         self.when_over: list[Step] = []  # Wakes those who wait for it.
 
@@ -68,12 +69,12 @@ class Queue:
         self._worker: threading.Thread | None = None
         self._asleep = self._busy = self._hurried = self._closed = False
 
-    def submit(self, action: Step) -> Job:
+    def submit(self, action: Step, may_refuse: bool) -> Job:
         if not self._worker:
             worker = threading.Thread(None, self._work, "all_reduce_hbm", daemon=True)
             worker.start()  # It can fail, and a call that raises must not be in the queue.
             self._worker = worker
-        job, self._busy = Job(action), True
+        job, self._busy = Job(action, may_refuse), True
         self.pending.append(job)
         if self._asleep:
             self._bell.put(None)
@@ -132,6 +133,10 @@ class Queue:
             job.action()
         except BaseException as error:
             job.error = job.error or error
+            if not (job.may_refuse and isinstance(error, RuntimeError)):
+                # Otherwise this rank's next job would meet the peers' part of this one.
+                self.communicator.failure.keep(error)
+                self.communicator.abandon()
         if job.when_done:
             with _Callbacks(self):
                 job.finish()

@@ -50,12 +50,14 @@ class Served:
         self.set_timeout(timeout_of(gloo))
         _open.add(self)
 
-    def run(self, action: Step, outputs: list[Tensor], later: bool) -> Finished | None:
-        """Run `action` after all earlier calls. Only a call for `later` returns a handle."""
+    def run(
+        self, action: Step, outputs: list[Tensor], later: bool, may_refuse: bool = False
+    ) -> Finished | None:
+        """Run `action` after all earlier calls. Return None if it is over, and not for `later`."""
         queue = self.queue
         if (later or queue.pending) and not holds(queue.turn):
             work = Queued()
-            work.job, work.queue, work.outputs = queue.submit(action), queue, outputs
+            work.job, work.queue, work.outputs = queue.submit(action, may_refuse), queue, outputs
             if later and outputs and outputs[0].numel() * outputs[0].itemsize >= OVERLAPPED_BYTES:
                 queue.hurry()
             return work

@@ -56,7 +56,7 @@ class Queued(Finished):
         seconds, queue = _seconds(timeout), self.queue
         try:
             over = queue.wait(self.job, seconds or self.limit)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             queue.communicator.abandon()
             raise
         if not over:

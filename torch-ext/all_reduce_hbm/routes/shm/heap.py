@@ -5,12 +5,15 @@ Nothing is mapped before this rank's first shared tensor.
 """
 
 import bisect
+import contextlib
 import errno
 import mmap
 import os
+import re
 import threading
 import weakref
 from collections import deque
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -21,12 +24,15 @@ from . import native
 if TYPE_CHECKING:
     from ..._core import Engine
 
+CONTAINER_LIMIT, MEMORY = Path("/sys/fs/cgroup/memory.max"), Path("/proc/meminfo")
 _ALIGNMENT = 2 << 20  # Of a heap, in the file. It is a multiple of every page size.
 
 
 def heap_bytes(size: int) -> int:
-    """A rank's share of this host's memory, in a segment of `size` ranks."""
+    """A rank's share of the memory of this host or container, in a segment of `size` ranks."""
     memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    with contextlib.suppress(OSError, ValueError):  # It is absent, or "max", if there is no limit.
+        memory = min(memory, int(CONTAINER_LIMIT.read_text()))
     return memory // size // _ALIGNMENT * _ALIGNMENT
 
 
@@ -44,7 +50,7 @@ class Heap:
         mapped = engine.map_heaps(offset, nbytes)
         weakref.finalize(self, native.core.unmap, mapped, size * nbytes).atexit = False
         self._address, self._offset = mapped + rank * nbytes, offset + rank * nbytes
-        self._nbytes, self._process = nbytes, os.getpid()
+        self._nbytes, self._size, self._process = nbytes, size, os.getpid()
         self._lock = threading.Lock()
         self._blocks: list[Block] = []  # Those in use, in rising order.
         self._freed: deque[Block] = deque()  # A tensor may go at any time, even under the lock.
@@ -54,6 +60,10 @@ class Heap:
 
         Its pages are allocated now, so using them cannot raise SIGBUS.
         """
+        # The kernel never refuses pages for a memfd: it would kill a process to get them.
+        found = re.search(r"MemAvailable: *(\d+) kB", MEMORY.read_text())
+        if found and like.nbytes * self._size > (free := int(found[1]) << 10):
+            raise OSError(errno.ENOMEM, f"the host has {free} bytes left for {self._size} ranks")
         block = self._take(-(-like.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE)
         memory = native.core.memory_at(self._address + block.start, like.nbytes)
         weakref.finalize(memory, self._free, block).atexit = False
