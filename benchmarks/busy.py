@@ -5,6 +5,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -25,7 +26,7 @@ if __name__ == "__main__":
     for kib in (8, 64, 1024, 4096, 32768):
         x = torch.zeros(kib * 256)
         y = ar.empty(kib * 256).zero_()
-        runs = {
+        runs: dict[str, Callable[[], object]] = {
             "ours": partial(ar.all_reduce, x, out=x),
             "shared": partial(ar.all_reduce, y, out=y),
             "gloo": partial(dist.all_reduce, x, group=gloo),

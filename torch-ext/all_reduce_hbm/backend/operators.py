@@ -60,7 +60,12 @@ def each(
             small, large = (x, out) if call.collective == "all_gather" else (out, x)
             _check(call, small, [large], served.size * small.numel())
             _check_blocks(call, small, large, served.size)
-    return lambda: [_transfer(served, request, call, x, out) for x, out in pairs]
+
+    def action() -> None:
+        for x, out in pairs:
+            _transfer(served, request, call, x, out)
+
+    return action
 
 
 def only(served: Served, request: Request, xs: Tensors) -> Action:
@@ -109,8 +114,12 @@ def reduce_scatter(served: Served, request: Request, outs: Tensors, lists: list[
     _check_shapes(call, out, [xs[served.rank]])
     if all(x.numel() == out.numel() for x in xs):
         return lambda: _transfer(served, request, call, _joined(xs), out)
-    calls = [call._replace(collective="all_reduce", root=root) for root in range(served.size)]
-    return lambda: [_reduce_to_root(served, one, xs[one.root], out) for one in calls]
+
+    def action() -> None:
+        for root, x in enumerate(xs):
+            _reduce_to_root(served, call._replace(collective="all_reduce", root=root), x, out)
+
+    return action
 
 
 def all_to_all_single(

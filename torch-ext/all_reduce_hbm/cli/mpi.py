@@ -114,7 +114,7 @@ def _from_mpi(like: Tensor) -> Tensor:
     from mpi4py import MPI
 
     memory = MPI.Alloc_mem(like.nbytes)
-    view = memoryview(memory)
+    view = memoryview(memory)  # type: ignore[arg-type]
     weakref.finalize(view, MPI.Free_mem, memory).atexit = False
     return torch.frombuffer(view, dtype=like.dtype).view(like.shape)
 

@@ -69,7 +69,8 @@ class Heap:
         weakref.finalize(memory, self._free, block).atexit = False
         os.posix_fallocate(descriptor, self._offset + block.start, block.end - block.start)
         storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-        return torch.empty(0, dtype=like.dtype, device="cpu").set_(storage, 0, like.shape)
+        made = torch.empty(0, dtype=like.dtype, device="cpu")
+        return made.set_(storage, 0, like.shape, like.stride())
 
     def _take(self, nbytes: int) -> Block:
         """The first gap that is large enough."""
