@@ -133,7 +133,7 @@ class SplitBlock:
             return known
         if not all(isinstance(x, (Tensor, *_PLAIN)) for x in tree_leaves(arguments)):
             return Verdict("it was compiled before its first call, and takes objects")
-        blanks = tree_map_only(Tensor, _Blank.like, arguments)
+        blanks = tree_map_only((Tensor, int, float), _as_constant, arguments)
         return _verdict_on_blanks(self.token, case, parts, blanks)
 
     def tried(self, case: _Case, parts: Parts, arguments: Arguments) -> Verdict:
@@ -189,6 +189,13 @@ class _Blank(NamedTuple):
         if not self.dtype.is_floating_point:
             x.fill_(self.dtype == torch.bool)
         return x.to(self.device, self.dtype).requires_grad_(self.requires_grad)
+
+
+def _as_constant(x: Tensor | float) -> object:
+    """Dynamo may have made a symbol of a number. A float's value is made up, as a tensor's are."""
+    if isinstance(x, Tensor):
+        return _Blank.like(x)
+    return 0.5 if isinstance(x, float) else constant(x)
 
 
 def _made_up(blanks: Arguments) -> Arguments:

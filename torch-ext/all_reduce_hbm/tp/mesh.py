@@ -1,9 +1,10 @@
 """From `ranks` and a layout to a DTensor's mesh and placements, and back."""
 
-from typing import Any
+from typing import cast
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from .._torch.groups import MESH_GROUP_NAMES
 from .._torch.sharding import mesh_without_groups, renamed
@@ -18,12 +19,12 @@ NAME = "tensor_parallel"
 class _ListMesh(DeviceMesh):
     """For a list of ranks with no process group, which our collectives do without."""
 
-    def get_local_rank(self, mesh_dim: Any = None) -> int:
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         return self.mesh.tolist().index(dist.get_rank())
 
 
 def mesh_of(ranks: Ranks) -> DeviceMesh:
-    """Nothing is sent, so only the members need call."""
+    """A 1-D mesh of the group. Nothing is sent, so only its members need call."""
     members = members_of(ranks)
     if isinstance(ranks, DeviceMesh):
         return renamed(ranks, NAME)  # FSDP2 joins it with the other dimension of its root.
@@ -33,6 +34,7 @@ def mesh_of(ranks: Ranks) -> DeviceMesh:
 
 
 def storable(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh as one of torch's own class, so that a file which holds it opens without us."""
     if not isinstance(mesh, _ListMesh):
         return mesh
     return mesh_without_groups(DeviceMesh, mesh.device_type, mesh.mesh.tolist(), NAME)
@@ -42,7 +44,7 @@ def ranks_along(mesh: DeviceMesh, dim: int) -> Ranks:
     return mesh.get_group(dim) if hasattr(mesh, MESH_GROUP_NAMES) else mesh.mesh.tolist()
 
 
-def cuts_of(x: Any) -> list[Layout]:
+def cuts_of(x: DTensor) -> list[Layout]:
     """The layouts that lead from the whole tensor to this rank's part, in order.
 
     Ours is the mesh's last dimension. FSDP2 puts its own before it, and cuts our shard again.
@@ -51,7 +53,8 @@ def cuts_of(x: Any) -> list[Layout]:
     for dim, placement in reversed(list(enumerate(x.placements))):
         if not placement.is_replicate():
             packed = getattr(placement, "split_factor", 1) if dim == mesh.ndim - 1 else 1
-            spans = chunk_spans(shape[placement.dim] // packed, mesh.size(dim))
-            cuts.append(Layout.over(ranks_along(mesh, dim), spans, placement.dim, packed))
-            shape[placement.dim] = cuts[-1].own_length
+            cut = cast(Shard, placement).dim
+            spans = chunk_spans(shape[cut] // packed, mesh.size(dim))
+            cuts.append(Layout.over(ranks_along(mesh, dim), spans, cut, packed))
+            shape[cut] = cuts[-1].own_length
     return cuts

@@ -1,16 +1,18 @@
 """The parameters that sharding replaced. Optimisers and lists from before still hold them."""
 
 import copy
-from typing import Any
+from typing import Any, SupportsIndex, TypeVar
 
 from torch import Tensor, nn
 
 from .._torch.sharding import hooks_of, tree_map_only
 from .tensor import ShardedTensor
 
+_Value = TypeVar("_Value")
+
 
 class Replaced(nn.Parameter):
-    """Stands for its successor in every operation. A tensor cannot become a DTensor in place."""
+    """A tensor cannot become a DTensor in place, so this passes each operation to its successor."""
 
     successor: Tensor
 
@@ -26,20 +28,21 @@ class Replaced(nn.Parameter):
     def __hash__(self) -> int:
         return id(self)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self.successor, memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.successor.__reduce_ex__(protocol)
 
 
-def current(parameter: Any) -> Any:
+def current(parameter: _Value) -> _Value | Tensor:
+    """The parameter that took this one's place, if any did."""
     return parameter.successor if isinstance(parameter, Replaced) else parameter
 
 
-def replace(old: Any, data: ShardedTensor) -> Any:
+def replace(old: nn.Parameter, data: ShardedTensor) -> nn.Parameter:
     """Return a parameter of `data` with `old`'s gradient and hooks, and free `old`'s memory."""
-    new: Any = nn.Parameter(data, old.requires_grad)
+    new = nn.Parameter(data, old.requires_grad)
     vars(new).update(vars(old))
     if old.grad is not None:
         new.grad = ShardedTensor.of(old.grad, data.device_mesh, data.placements)
@@ -49,5 +52,6 @@ def replace(old: Any, data: ShardedTensor) -> Any:
     for hook in after:
         new.register_post_accumulate_grad_hook(hook)
     old.grad, old.data = None, old.new_empty(0)
-    old.__class__, old.successor = Replaced, new
+    vars(old)["successor"] = new
+    old.__class__ = Replaced
     return new
