@@ -242,6 +242,20 @@ def test_the_per_rank_files_of_each_release_load(on, folder, vocabulary):
     on("shm", 3, loads_released_files, folder, vocabulary)
 
 
+def loads_another_cut():
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Linear(4, 16), nn.GLU(), nn.Linear(8, 4))
+    plans = {"0": "colwise_gather_output"}, {"0": "packed_colwise", "2": "rowwise"}
+    saving, loading = (ar.parallelize(copy.deepcopy(whole), plan=plan) for plan in plans)
+    assert loading[0].weight.placements != saving[0].weight.placements
+    scrambled(loading).load_state_dict(from_rank(saving.state_dict(), dist.get_rank()))
+    assert_same_weights(loading, whole)
+
+
+def test_a_ranks_file_loads_into_a_layer_that_is_now_cut_at_other_places(on):
+    on("shm", 2, loads_another_cut)
+
+
 def loads_released_checkpoint():
     model = scrambled(released_model(7))
     optimiser = torch.optim.SGD(model.parameters(), 0.1, 0.9)

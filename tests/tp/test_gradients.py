@@ -150,6 +150,21 @@ def test_a_head_that_is_called_by_itself_is_checked_too(on):
     on("shm", 2, calls_the_head)
 
 
+def passes_by_the_outputs():
+    _, sharded = small_pair()
+    taken, weight = [], 1 + dist.get_rank()
+    with pytest.raises(ValueError, match=ENTERS):
+        (sharded.blocks[0](batch()) * weight).sum().backward()
+    sharded.blocks[1].register_forward_hook(lambda _, x, y: taken.append(x[0] + y))
+    sharded(batch())
+    with pytest.raises(ValueError, match=ENTERS):
+        (taken[0] * weight).sum().backward()
+
+
+def test_a_loss_on_a_block_or_on_a_hooks_activations_is_checked_too(on):
+    on("shm", 2, passes_by_the_outputs)
+
+
 def counts_exchanges():
     _, sharded = small_pair()
     few = calls_in_a_backward(sharded)

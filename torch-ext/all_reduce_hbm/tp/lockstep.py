@@ -36,13 +36,20 @@ class Lockstep:
     """Stands before the `forward` of a sharded model, and of the models in it.
 
     `caches` are the classes whose objects hold each rank's own heads. `number` tells this model's
-    weights from those of the group's other models.
+    weights from those of the group's other models. `rate_names` is for `rng.has_dropout`.
     """
 
-    def __init__(self, ranks: Ranks, caches: tuple[type, ...], number: int | None = None) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        caches: tuple[type, ...],
+        number: int | None = None,
+        rate_names: tuple[str, ...] = (),
+    ) -> None:
         members = members_of(ranks)
         self.ranks, self.caches, self.members = ranks, caches, members.ranks
         self.number = number or next_number(members.ranks)
+        self.rate_names = rate_names
         self.threads = threads_of(ranks)
         self.probe = gradients.Probe(ranks)
         self.inside = False  # The checks have been made, by the thread `self.thread`.
@@ -51,15 +58,16 @@ class Lockstep:
         self.draws_on_trainium: bool | None = None  # Unknown until it has learnt there.
 
     def __deepcopy__(self, memo: object) -> "Lockstep":
-        return Lockstep(self.ranks, self.caches, self.number)
+        return Lockstep(self.ranks, self.caches, self.number, self.rate_names)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Lockstep, (picklable(self.ranks), self.caches, self.number)
+        return Lockstep, (picklable(self.ranks), self.caches, self.number, self.rate_names)
 
     def join(self, model: nn.Module) -> None:
         """Stand before the `forward` that `model` has now."""
         vars(model)["lockstep"] = self
         stand_before(model, "forward", self.forward)
+        self.rate_names = tuple(sorted({*self.rate_names, *rng.rate_names(model)}))
         self._label(model)
 
     def _label(self, model: nn.Module) -> list[tuple[str, Tensor]]:
@@ -110,7 +118,7 @@ class Lockstep:
 
     def _compiled(self, model: nn.Module, run: Callable[[], Any], inputs: list[checks.Leaf]) -> Any:
         devices = {x.device.type for _, x in inputs if isinstance(x, Tensor)}
-        drops = model.training and rng.has_dropout(model)
+        drops = model.training and rng.has_dropout(model, self.rate_names)
         if drops and trainium.DEVICE in devices:  # Seeding and watching it need the host.
             return torch.compiler.disable(self._checked)(model, run, inputs)
         if devices != {"cpu"}:

@@ -36,14 +36,14 @@ class Stream:
     """
 
     def __init__(self, block: nn.Module, place: int) -> None:
-        self.block, self.place = block, place
+        self.block, self.place, self.rate_names = block, place, rate_names(block)
         self.device: torch.device | None = None  # Where the rank's own numbers are in use.
         self.is_needless = False  # This forward has already found that the block has no dropout.
 
     def use_own(self, device: torch.device) -> None:
         if self.device is not None or self.is_needless:
             return
-        if has_dropout(self.block):
+        if has_dropout(self.block, self.rate_names):
             (torch.compiler.disable(self._leave) if is_compiling() else self._leave)(device)
         elif not is_compiling():
             self.is_needless = True
@@ -74,13 +74,29 @@ class Stream:
         return None
 
 
-def has_dropout(model: nn.Module) -> bool:
-    """Whether a module in training mode has a dropout rate above zero."""
+def rate_names(model: nn.Module) -> tuple[str, ...]:
+    """The names of the attributes that hold a dropout rate, in any of the model's modules."""
+    found = (name for each in model.modules() for name in _own_rate_names(each))
+    return tuple(sorted(set(found)))
+
+
+def _own_rate_names(module: nn.Module) -> list[str]:
+    return [name for name, x in vars(module).items() if "drop" in name and type(x) in (int, float)]
+
+
+def has_dropout(model: nn.Module, names: tuple[str, ...] = ()) -> bool:
+    """Whether a module in training mode has a dropout rate above zero.
+
+    Dynamo 2.10 cannot list a module's attributes, so a compiled call needs the `rate_names`.
+    """
+    is_traced = torch.compiler.is_dynamo_compiling()
     for module in model.modules():
-        if module.training and isinstance(module, _DROPOUTS) and module.p > 0:
+        if not module.training:
+            continue
+        if isinstance(module, _DROPOUTS) and module.p > 0:
             return True
-        for name, x in vars(module).items() if module.training else ():
-            if type(x) is float and x > 0 and "drop" in name:
+        for name in names if is_traced else _own_rate_names(module):
+            if isinstance(rate := getattr(module, name, None), float) and rate > 0:
                 return True
     return False
 
