@@ -124,7 +124,7 @@ class SplitBlock:
         return verdict.reason
 
     def _verdict(self, parts: Parts, arguments: Arguments) -> Verdict:
-        case = parts, _options(self.module), _kinds(arguments)
+        case = parts, self._switches(), _kinds(arguments)
         if not is_compiling():
             if are_transforms_active() and case not in self.verdicts:
                 arguments = _made_up(tree_map_only(Tensor, _Blank.like, arguments))
@@ -135,6 +135,15 @@ class SplitBlock:
             return Verdict("it was compiled before its first call, and takes objects")
         blanks = tree_map_only((Tensor, int, float), _as_constant, arguments)
         return _verdict_on_blanks(self.token, case, parts, blanks)
+
+    def _switches(self) -> _Case:
+        """The attributes of the block's modules that may choose other code, such as `training`."""
+        return tuple(
+            [
+                (path, name, getattr(self.module.get_submodule(path), name))
+                for path, name in _names_of_switches(self.token)
+            ]
+        )
 
     def tried(self, case: _Case, parts: Parts, arguments: Arguments) -> Verdict:
         if case not in self.verdicts:
@@ -147,16 +156,15 @@ class SplitBlock:
 _BY_TOKEN: weakref.WeakValueDictionary[str, SplitBlock] = weakref.WeakValueDictionary()
 
 
-def _options(block: nn.Module) -> _Case:
-    """The switches of the block's modules, `training` among them, which may choose other code."""
+@constant_when_compiled  # Dynamo in torch 2.10 cannot iterate over a module's attributes.
+def _names_of_switches(token: str) -> tuple[tuple[str, str], ...]:
+    """The path of each switch's module in the block, and the switch's name."""
     return tuple(
-        [
-            (name, value)
-            for module in block.modules()
-            if layer_in(module) is None
-            for name, value in module.__dict__.items()
-            if not name.startswith("_") and (value is None or isinstance(value, (bool, str)))
-        ]
+        (path, name)
+        for path, module in _BY_TOKEN[token].module.named_modules()
+        if layer_in(module) is None
+        for name, value in vars(module).items()
+        if not name.startswith("_") and (value is None or isinstance(value, (bool, str)))
     )
 
 
