@@ -19,7 +19,8 @@ from .replay import remember, replay
 from .tensors import plain
 
 KINDS = 8  # How many kinds of tensor are kept for one request and shape.
-_RANKS = 1  # Where a request has its `ranks`. Unpacking it would take longer than the look-up.
+# The parts of a request. It is a plain tuple, since making a named one would double a look-up.
+_COLLECTIVE, _RANKS, _OPTIONS = 0, 1, slice(2, None)
 _WRITTEN_OUT = frozenset([list, tuple, type(None)])
 
 
@@ -41,7 +42,7 @@ def bind(x: Tensor, request: Request) -> Bound:
         if type(ranks := request[_RANKS]) in _WRITTEN_OUT:
             key: object = dumps(request, 2), x.shape
         else:
-            key = request[:_RANKS], spelling(ranks), dumps(request[_RANKS + 1 :], 2), x.shape
+            key = request[_COLLECTIVE], spelling(ranks), dumps(request[_OPTIONS], 2), x.shape
         known = bindings.get(key, ())
     except (AttributeError, RuntimeError, TypeError, ValueError):  # Bad, or too unusual to keep.
         return _bound(x, request)
