@@ -66,8 +66,13 @@ def state_without_hooks(module: nn.Module) -> dict[str, object]:
     return {name: x for name, x in vars(module).items() if name not in left_out} | empty
 
 
+def own_attribute(owner: object, name: str) -> object:
+    """What `set_for_a_while` would replace. A module's parameter is hidden instead, and is None."""
+    return owner.__dict__.get(name) if isinstance(owner, nn.Module) else getattr(owner, name)
+
+
 def set_for_a_while(owner: object, name: str, value: object) -> None:
-    """Set an instance's attribute, or delete it if `value` is None. The caller must undo that.
+    """Set an attribute. None deletes a module's. The caller must undo that.
 
     Dynamo refuses any side effect inside a checkpoint, though one that is undone is harmless.
     """
@@ -79,8 +84,10 @@ def set_for_a_while(owner: object, name: str, value: object) -> None:
 
 
 def _set(owner: object, name: str, value: object) -> None:
-    if value is None:
-        owner.__dict__.pop(name)
+    if not isinstance(owner, nn.Module):
+        setattr(owner, name, value)
+    elif value is None:
+        owner.__dict__.pop(name, None)
     else:
         owner.__dict__[name] = value
 

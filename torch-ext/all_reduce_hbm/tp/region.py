@@ -1,12 +1,11 @@
 """The part of a block between its column- and row-parallel layers, where the ranks differ."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._torch.modules import set_for_a_while
+from .._torch.modules import own_attribute, set_for_a_while
 from ..collectives import copy_to_group
 from ..core.group import Ranks
 from .rng import Stream
@@ -45,17 +44,19 @@ class Region:
             self.inputs = []
 
 
-@contextlib.contextmanager
-def shadowed(attributes: Iterable[Attribute]) -> Iterator[None]:
-    """Set these attributes for a while. On a module, each hides a parameter of the same name."""
-    former = []
-    try:
-        for owner, name, value in attributes:
-            former.append((owner, name, owner.__dict__.get(name)))
+class shadowed:
+    """Sets attributes in a `with`. On a module, each hides a parameter of the same name."""
+
+    def __init__(self, attributes: list[Attribute]) -> None:
+        self.attributes = attributes
+        self.former = [(owner, name, own_attribute(owner, name)) for owner, name, _ in attributes]
+
+    def __enter__(self) -> None:
+        for owner, name, value in self.attributes:
             set_for_a_while(owner, name, value)
-        yield
-    finally:
-        for owner, name, value in reversed(former):
+
+    def __exit__(self, *_: object) -> None:
+        for owner, name, value in self.former:
             set_for_a_while(owner, name, value)
 
 
