@@ -196,8 +196,26 @@ def test_variants_hold_only_what_the_hub_allows(hub):
                 names = [alias.name for alias in node.names]
             else:
                 names = [node.module] if isinstance(node, ast.ImportFrom) and not node.level else []
-            allowed = {"torch", *sys.stdlib_module_names, *(() if node in tree.body else ON_DEMAND)}
+            # The next test shows that no public name loads an integration that imports its library.
+            is_late = node not in tree.body or "integrations" in path.parts
+            allowed = {"torch", *sys.stdlib_module_names, *(ON_DEMAND if is_late else ())}
             assert {name.split(".")[0] for name in names} <= allowed, f"{path}:{node.lineno}"
+
+
+def with_only_torch():
+    for name in list(sys.modules):
+        if name.split(".")[0] in ON_DEMAND and "packaging" not in name:
+            del sys.modules[name]
+    ar = load()
+    before = set(sys.modules)
+    assert all(getattr(ar, name) for name in ar.__all__)
+    assert "transformers" not in before
+    return {name.split(".")[0] for name in set(sys.modules) - before} & set(ON_DEMAND)
+
+
+def test_no_public_name_imports_another_library(offline):
+    with Ranks(1, None, offline) as ranks:
+        assert ranks.run(with_only_torch) == [set()]
 
 
 @pytest.mark.slow
