@@ -136,7 +136,8 @@ def without_data():
         make_fx(lambda x: ar.all_reduce(x))(x),
         make_fx(lambda x: ar.all_reduce(x), pre_dispatch=True)(x),
         torch.export.export(Reducer(), (x,)).module(),
-        torch.jit.trace(lambda x: ar.all_reduce(x), x),
+        # torch 2.16 has dropped this tracer.
+        *([torch.jit.trace(lambda x: ar.all_reduce(x), x)] if hasattr(torch.jit, "trace") else []),
     ):
         with taking("shm"):
             assert (traced(torch.ones(6, 8)) == 2).all()

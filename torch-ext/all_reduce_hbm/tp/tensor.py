@@ -187,6 +187,13 @@ class View(_Whole, Window):  # type: ignore[misc]
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._readable().untyped_storage()
 
+    def new_empty(self, *size: Any, **options: Any) -> Tensor:
+        """One of the view's own shape gets its values. From torch 2.16, `async_save` stages a
+        tensor that has no memory by this call alone.
+        """
+        made = super().new_empty(*size, **options)
+        return made.copy_(whole(self, "new_empty")) if made.shape == self.shape else made
+
     def _readable(self) -> Tensor:
         """For code that copies memory, of which a view has none. It is kept, so that it lasts."""
         self.kept = whole(self)
