@@ -18,6 +18,8 @@ def compute(func, args, kwargs):
     name = func.overloadpacket.__name__
     if func in _PRODUCTS and args[0].dtype.itemsize == 2:  # Many CPUs are slow at 16 bits.
         return func(*(x.float() for x in args), **kwargs).to(args[0].dtype)
+    if name == "histc":  # transformers gives it integers on any accelerator; the CPU's takes none.
+        return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
     computes = name.rstrip("_") in _SATURATING or torch.Tag.pointwise in func.tags
     if name == "clone" or not computes or any(map(_is_float, tensors)):
