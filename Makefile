@@ -38,7 +38,8 @@ test-torch: $(BUILT)
 	$(BIN)/python tests/torch_suite.py $(ARGS)
 
 # The routes, the stand-in, sharded models and the README, on the oldest torch and transformers.
-test-oldest: $(OLDEST)/.built
+test-oldest: export PYTHONPATH := $(abspath torch-ext)
+test-oldest: $(BUILT) $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest -m "not slow" $(ENDS)
 	$(OLDEST)/bin/pytest -m slow tests/project/test_docs.py
 
@@ -127,8 +128,9 @@ $(SERVING)/.installed: requirements-serving.txt
 		--no-binary vllm vllm==0.36.0 sglang==1.0.1
 	touch $@
 
-# One binary serves every environment.
+# The environments share one binary, and one that Python 3.13 or later built fails on an older one.
+# So a build makes the others build again before their next use.
 %/.built: %/.installed build.toml pyproject.toml setup.py $(wildcard all_reduce_hbm_cpu/*/*)
-	rm -f torch-ext/all_reduce_hbm/_core.abi3.so
+	rm -f torch-ext/all_reduce_hbm/_core.abi3.so $(BUILT) $(NEWEST)/.built $(SERVING)/.built
 	$*/bin/pip install --quiet --no-build-isolation --no-deps -e .
 	touch $@
