@@ -110,13 +110,13 @@ $(INSTALLED): requirements-dev.txt
 $(OLDEST)/.installed: requirements-oldest.txt
 	$(CONDA) create --yes --quiet --prefix $(abspath $(OLDEST)) --override-channels -c conda-forge \
 		python=3.11 pip "pytorch=2.10.0=cpu*"
-	$(OLDEST)/bin/pip install --quiet -r $<
+	$(OLDEST)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 $(NEWEST)/.installed: requirements-newest.txt
 	$(CONDA) create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels -c conda-forge \
 		python=3.14 pip
-	$(NEWEST)/bin/pip install --quiet -r $<
+	$(NEWEST)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 # vLLM is built without its kernels and its Rust, and told its version, which would end in "+empty".
