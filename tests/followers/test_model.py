@@ -251,6 +251,7 @@ def test_an_argument_that_cannot_be_sent_raises(model):
 
 
 def test_ctrl_c_at_any_moment(model, whole):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     expected = whole.generate(PROMPT, max_new_tokens=2)
     for delay in range(1, 60, 3):
         with pytest.raises(KeyboardInterrupt), torch.no_grad():  # noqa: PT012

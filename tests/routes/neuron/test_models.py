@@ -89,10 +89,10 @@ def generates_compiled(folder):
     """transformers compiles the steps on this device, if the cache is static."""
     from torch_neuronx import backend, nki_hop
 
-    prompt, checks = torch.tensor([[1, 31999, 9000]]), set()
+    prompt, checks = torch.tensor([[1, 31999, 9000]]), []
     static = {"cache_implementation": "static", "max_cache_len": 8}
     model = ar.from_pretrained(folder).to("neuron")
-    for count in (4, 2):
+    for count in (2, 4, 2):  # The first call also compares the buffers.
         backend.calls.clear(), nki_hop.launches.clear()
         before = ar.stats()["nki"]
         with torch._dynamo.error_on_graph_break(True):
@@ -100,8 +100,8 @@ def generates_compiled(folder):
         assert len(nki_hop.launches) == 6 * count
         assert ar.stats()["nki"] - before == 6  # Only the prompt's calls are eager.
         assert torch.equal(tokens.cpu(), mistral(32000).generate(prompt, max_new_tokens=count))
-        checks.add(len(backend.calls))
-    assert len(checks) == 1  # dist compares the prompts and the results, and serves no step.
+        checks.append(len(backend.calls))
+    assert checks[1] == checks[2]  # dist compares prompts and results, and serves no step.
 
 
 def test_compiled_steps_take_only_kernels(on, tmp_path):
