@@ -215,7 +215,7 @@ def interrupted(action):
         action()
     when = time.monotonic()
     with pytest.raises(ar.PeerLostError, match="rank 0"):
-        call()
+        call() if action is call else dist.all_reduce(torch.ones(6))
     return when
 
 
@@ -228,7 +228,16 @@ def async_call():
 def behind_an_async_call():
     dist.all_reduce(torch.ones(6), async_op=True)
     time.sleep(0.1)
-    call()
+    dist.all_reduce(torch.ones(6))
+
+
+def failing_on_the_backend():
+    with pytest.raises(ar.CollectiveError) as first:
+        dist.all_reduce(torch.ones(6))
+    when = time.monotonic()
+    with pytest.raises(type(first.value), match="has failed"):
+        dist.all_reduce(torch.ones(6))
+    return first.value, when
 
 
 WAITS = {
@@ -245,7 +254,7 @@ def test_ctrl_c_is_prompt_and_fails_the_peers(moment):
     with Ranks(3, "shm" if "async" in moment else "gloo") as ranks:
         ranks.run(my_rank if moment == "set-up" else call)
         ranks.start(interrupted, WAITS[moment], only=[0])
-        ranks.start(failing, only=[1])
+        ranks.start(failing_on_the_backend if "async" in moment else failing, only=[1])
         time.sleep(1)
         ranks.signal(0, signal.SIGINT)
         limit = time.monotonic() + 1
