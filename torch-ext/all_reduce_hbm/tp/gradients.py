@@ -85,10 +85,16 @@ def watch_outputs(outputs: Iterable[Tensor], model: nn.Module | None, ranks: Ran
             y.register_hook(functools.partial(_note, sketch(y), tolerance, model, ranks))
 
 
+@constant_when_compiled
+def _has_autocast(device: str) -> bool:
+    """Dynamo 2.10 cannot trace this question."""
+    return torch.amp.is_autocast_available(device)
+
+
 def _tolerance_for(y: Tensor) -> float:
     """Ranks may round differently, as when they have other numbers of threads."""
     kind = y.device.type
-    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    autocasts = _has_autocast(kind) and torch.is_autocast_enabled(kind)
     dtype = torch.get_autocast_dtype(kind) if autocasts else y.dtype
     return max(_LEAST_TOLERANCE, 2 * torch.finfo(dtype).eps)
 
