@@ -254,7 +254,7 @@ PyType_Slot engine_slots[] = {{Py_tp_new, reinterpret_cast<void*>(new_engine)},
 PyType_Spec engine_spec = {"_core.Engine", sizeof(Engine), 0, Py_TPFLAGS_DEFAULT, engine_slots};
 
 int fill_module(PyObject* module) {
-  const bool failed = add_decode_type(module) != 0 || !add_type(module, "Engine", engine_spec) ||
+  const bool failed = !add_decode_type(module) || !add_type(module, "Engine", engine_spec) ||
                       !add_type(module, "Replays", replays_spec) ||
                       !add_type(module, "Courier", courier_spec) ||
                       PyModule_AddIntConstant(module, "PROTOCOL", kProtocol) != 0 ||

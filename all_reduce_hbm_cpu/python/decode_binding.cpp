@@ -265,11 +265,6 @@ PyType_Spec spec = {"_core.Decode", sizeof(Decode), 0, Py_TPFLAGS_DEFAULT, slots
 
 }  // namespace
 
-int add_decode_type(PyObject* module) {
-  PyObject* const type = PyType_FromSpec(&spec);
-  if (type && PyModule_AddObject(module, "Decode", type) == 0) return 0;
-  Py_XDECREF(type);
-  return -1;
-}
+bool add_decode_type(PyObject* module) { return add_type(module, "Decode", spec); }
 
 }  // namespace arh

@@ -4,6 +4,6 @@
 
 namespace arh {
 
-int add_decode_type(PyObject* module);  // `_core.Decode`
+bool add_decode_type(PyObject* module);  // `_core.Decode`
 
 }  // namespace arh
