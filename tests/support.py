@@ -26,7 +26,8 @@ needs_backend = pytest.mark.skipif(
 
 def command(*words, env=None, cwd=None, status=0, deadline=300):
     """Run a command to its end, or end it and all it started. Returns the finished process."""
-    variables = {**os.environ, "OMP_NUM_THREADS": "1", **(env or {})}
+    outer_make = dict.fromkeys(["MAKELEVEL", "MAKEFLAGS", "MFLAGS"])  # A user's shell has none.
+    variables = {**os.environ, **outer_make, "OMP_NUM_THREADS": "1", **(env or {})}
     with subprocess.Popen(
         [str(word) for word in words],
         env={name: str(value) for name, value in variables.items() if value is not None},
