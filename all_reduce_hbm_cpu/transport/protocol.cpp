@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "waiting.h"
-
 namespace arh {
 namespace {
 
@@ -63,7 +61,7 @@ Channel Channel::lane(size_t index, size_t places, bool may_swap, bool watching)
   lane.slots_ += 2 * index * lane.options_.slot_bytes;
   lane.swaps_ = swaps_ && may_swap;
   lane.desk_ = 1 + index;
-  lane.busy_until_ = busy_until_;
+  lane.busy_ = busy_;
   for (const Post& post : lane.desk(rank()).posts)  // It goes on from its last step.
     lane.step_ = std::max(lane.step_, post.counter.load(relaxed));
   if (!watching) {
@@ -145,10 +143,10 @@ bool Channel::wait_for(size_t peer, double& since) {
   stop_spinning();
   double time = now();
   if (since == 0) since = time;
-  while (time >= busy_until_ && time - since < kYieldSeconds) {
+  while (!busy_.at(time) && time - since < kYieldSeconds) {
     sched_yield();
     const double before = std::exchange(time, now());
-    if (time - before > kSliceSeconds) busy_until_ = time + kBusySeconds;
+    busy_.note_yield(before, time);
     if (posted(peer)) return true;
   }
   while (!options_.crowded && now() - since < kBusySpinSeconds)

@@ -51,6 +51,8 @@
 #include <cstdint>
 #include <utility>
 
+#include "waiting.h"
+
 namespace arh {
 
 constexpr size_t kMaxRanks = 256;
@@ -173,7 +175,7 @@ class Channel {
   uint64_t step_ = 0, call_ = 0, offer_ = 0;
   Fingerprint fingerprint_ = {};
   bool unchecked_ = false, waited_long_ = false, starts_over_ = false;
-  double busy_until_ = 0;      // waiting.h says why waits do not yield before this time
+  Busy busy_;
   size_t astray_ = kMaxRanks;  // a peer whose counter is too far ahead to be true
   Failure failure_;
 };

@@ -2,8 +2,8 @@
 // in naps.
 //
 // A yield to a process that computes costs a whole time slice, whereas a sleeper that is woken runs
-// at once. So after a yield that took kSliceSeconds, a channel counts the machine as *busy* for
-// kBusySeconds, and meanwhile sleeps without yielding. That changes only how long a wait takes.
+// at once. So after a yield that took kSliceSeconds, a channel counts the machine as *busy* for a
+// while, and meanwhile sleeps without yielding. That changes only how long a wait takes.
 #pragma once
 
 #include <linux/futex.h>
@@ -11,6 +11,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <climits>
 #include <cstdint>
 
@@ -18,9 +19,32 @@ namespace arh {
 
 constexpr int kSpins = 512;
 constexpr double kYieldSeconds = 2e-3;
-constexpr double kSliceSeconds = 1e-3, kBusySeconds = 0.25;
+constexpr double kSliceSeconds = 1e-3;
 constexpr double kBusySpinSeconds = 50e-6;  // on a busy machine, if the rank has a core of its own
 constexpr timespec kNap = {0, 50'000'000};
+
+// On a quiet machine too a yield is slow now and then, when a peer computes. So the while starts
+// short, and grows with each slow yield, until quick ones have lasted for several time slices.
+class Busy {
+ public:
+  bool at(double time) const { return time < until_; }
+
+  void note_yield(double start, double end) {
+    if (end - start > kSliceSeconds) {
+      until_ = end + seconds_;
+      seconds_ = std::min(4 * seconds_, kLongestSeconds);
+      quick_seconds_ = 0;
+    } else if ((quick_seconds_ += end - start) > kQuietSeconds) {
+      seconds_ = kShortestSeconds;
+    }
+  }
+
+ private:
+  static constexpr double kShortestSeconds = 2e-3, kLongestSeconds = 0.25;
+  static constexpr double kQuietSeconds = 10e-3;
+  double until_ = 0, seconds_ = kShortestSeconds;  // of the next while
+  double quick_seconds_ = 0;                       // since the last slow yield
+};
 
 inline double now() {
   timespec time;
