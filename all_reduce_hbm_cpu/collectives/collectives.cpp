@@ -10,8 +10,6 @@
 namespace arh {
 namespace {
 
-constexpr size_t kWarmedBytes = 1 << 20;  // A larger call soon brings the caches into its state.
-
 // What a lane leaves for the calling thread, which acquires `state` before it reads the rest.
 struct alignas(128) Outcome {
   enum State { running, done, failed };
@@ -56,7 +54,7 @@ Collectives::Collectives(Channel& channel, const Kernels& kernels, const Tuning&
 Tuner::Choice Collectives::choose(const Work& work, Tuner*& tuner) {
   const size_t total = work.bytes * work.blocks, small = tuning_.one_shot_bytes;
   if (total < tuning_.piece_bytes / 8) return {Way::plain, false};
-  const size_t power = std::min<size_t>(kSizes - 1, 64 - __builtin_clzll(total - 1));
+  const size_t power = Tuner::power_for(total);
   const size_t bytes = size_t{1} << power;  // So that a tuner is always offered the same ways.
 
   const Kind kind = work.kind;
@@ -119,10 +117,7 @@ bool Collectives::attempt(const Work& work, Tuner::Choice choice, Tuner* tuner, 
   const double start = now();
   if (!(in_lanes ? run_lanes(work, threads, body) : alone())) return false;
   if (!channel_.exchange(static_cast<uint64_t>((now() - start) * 1e9))) return false;
-  if (!trial) return true;
-  uint64_t slowest = 1;
-  for (size_t rank = 0; rank < size; ++rank) slowest = std::max(slowest, channel_.note_of(rank));
-  tuner->record(slowest, total, total <= kWarmedBytes ? 2 : 0);
+  if (trial) tuner->record(channel_.greatest_note(), total);
   return true;
 }
 

@@ -67,7 +67,7 @@ class Collectives {
  private:
   // Calls that are tuned apart. A narrow sum is of 16-bit floats, which take more arithmetic.
   enum class Kind { sum, narrow_sum, norm, gather, scatter, exchange, uneven, broadcast };
-  static constexpr size_t kKinds = 8, kSizes = 32;
+  static constexpr size_t kKinds = 8;
 
   // All of it is equal on all ranks.
   struct Work {
@@ -92,7 +92,7 @@ class Collectives {
   Channel& channel_;
   const Kernels& kernels_;
   Tuning tuning_;
-  Tuner tuners_[kKinds][kSizes];  // by the power of two at or above the size
+  Tuner tuners_[kKinds][Tuner::kSizes];
 };
 
 }  // namespace arh

@@ -5,8 +5,7 @@
 namespace arh {
 namespace {
 
-constexpr uint64_t kPull = uint64_t{1} << kOfferShift, kPush = uint64_t{2} << kOfferShift;
-// The rest of an offer is the input's offset. With this flag, the slot has the output's.
+// An offer's note has the input's offset. With this flag, the slot has the output's.
 constexpr uint64_t kApart = Heaps::kMaxBytes;
 constexpr size_t kPieceBytes = 8 << 10;  // What stays in the first-level cache between two passes.
 
@@ -19,13 +18,15 @@ Span share_of(size_t bytes, size_t index, size_t count) {
 }  // namespace
 
 template <class Body>
-std::optional<bool> Direct::run(const char* in, size_t bytes, char* pushed, const Body& body) {
+std::optional<bool> Direct::run(Offer offer, const char* in, const char* out, size_t bytes,
+                                const Body& body) {
   if (bytes < tuning_.direct_bytes || !holds(in, bytes)) return {};
-  const bool apart = pushed && pushed != in;
-  const uint64_t out_offset = offset_of(pushed);
+  const bool apart = out != in;
+  const uint64_t out_offset = offset_of(out);
   if (apart) std::memcpy(channel_.outbox(), &out_offset, sizeof out_offset);
-  exposed = pushed;
-  if (!channel_.exchange((pushed ? kPush : kPull) | (apart ? kApart : 0) | offset_of(in))) {
+  exposed = offer != Offer::pull;
+  const uint64_t kind = static_cast<uint64_t>(offer) << kOfferShift;
+  if (!channel_.exchange(kind | (apart ? kApart : 0) | offset_of(in))) {
     if (!channel_.starts_over()) return false;
     exposed = false;
     return {};
@@ -33,7 +34,7 @@ std::optional<bool> Direct::run(const char* in, size_t bytes, char* pushed, cons
 
   Tensors all;
   for (size_t rank = 0; rank < channel_.size(); ++rank) {
-    uint64_t from = offset_of(in), to = pushed ? out_offset : from;
+    uint64_t from = offset_of(in), to = out_offset;
     if (rank != channel_.rank()) {
       const uint64_t note = channel_.note_of(rank);
       to = from = note % kApart;
@@ -45,9 +46,27 @@ std::optional<bool> Direct::run(const char* in, size_t bytes, char* pushed, cons
   }
   body(all);
   ++calls;
-  if (!channel_.exchange()) return false;
+  if (!channel_.exchange(nanoseconds_)) return false;
   exposed = false;
   return channel_.heed_alarm();
+}
+
+// Calls body(all, whether to write the peers' outputs past the caches). The tuner is asked only
+// once the offers have agreed, so all ranks ask it equally often.
+template <class Body>
+std::optional<bool> Direct::push(Tuners& tuners, char* out, size_t bytes, const Body& body) {
+  const Ways ways = (only(Way::plain) | only(Way::streamed)) & tuning_.ways;
+  Tuner& tuner = tuners[Tuner::power_for(bytes)];
+  Tuner::Choice choice = {first_of(ways), false};
+  const std::optional<bool> done = run(Offer::push, out, out, bytes, [&](const Tensors& all) {
+    const bool far = tuning_.apart || bytes > tuning_.uncached_bytes;
+    if (ways & (ways - 1)) choice = tuner.choose(ways, far ? Way::streamed : Way::plain);
+    const double start = choice.trial ? now() : 0;
+    body(all, choice.way == Way::streamed);
+    if (choice.trial) nanoseconds_ = static_cast<uint64_t>((now() - start) * 1e9);
+  });
+  if (choice.trial && *done) tuner.record(channel_.greatest_note(), bytes);
+  return done;
 }
 
 // Calls body(part) on parts that cover `span`, on all threads.
@@ -85,7 +104,7 @@ std::optional<bool> Direct::all_reduce(const char* in, char* out, size_t bytes, 
                                        const Norm* norm) {
   const size_t size = channel_.size(), rank = channel_.rank();
   if (!norm && holds(out, bytes))
-    return run(in, bytes, out, [&](const Tensors& all) {
+    return run(Offer::both, in, out, bytes, [&](const Tensors& all) {
       for_each_part(share_of(bytes, rank, size), [&](Span part) {
         const size_t most = size == 2 ? part.bytes : kPieceBytes;
         for (size_t done = 0; done < part.bytes; done += most) {
@@ -98,8 +117,8 @@ std::optional<bool> Direct::all_reduce(const char* in, char* out, size_t bytes, 
     });
 
   // In a pull each rank reads N - 1 payloads, so among many ranks the slots are faster.
-  if (out == in || (size > 2 && bytes > tuning_.one_shot_bytes)) return {};
-  const std::optional<bool> done = run(in, bytes, nullptr, [&](const Tensors& all) {
+  if (out == in || !pulls(bytes) || (size > 2 && bytes > tuning_.one_shot_bytes)) return {};
+  const std::optional<bool> done = run(Offer::pull, in, in, bytes, [&](const Tensors& all) {
     for_each_part({0, bytes}, [&](Span part) {
       reduce(all, part.offset, out + part.offset, nullptr, part.bytes, type, op);
     });
@@ -114,10 +133,21 @@ std::optional<bool> Direct::all_reduce(const char* in, char* out, size_t bytes, 
 
 std::optional<bool> Direct::all_gather(const char* in, char* out, Block block, bool streams) {
   const size_t size = channel_.size(), rank = channel_.rank();
-  return run(in, block.bytes(), nullptr, [&](const Tensors& all) {
+  const size_t total = block.bytes() * size, own = rank * block.row_bytes;
+  if (holds(out, total))
+    return push(gathers_, out, total, [&](const Tensors& all, bool streamed) {
+      for_each_run(block, [&](size_t at, size_t whole, size_t bytes) {
+        // Staggered, so that ranks meet different peers.
+        for (size_t turn = 1; turn < size; ++turn)
+          move(all.out[(rank + turn) % size] + whole + own, in + at, bytes, streamed);
+        move(out + whole + own, in + at, bytes, streams);
+      });
+    });
+
+  if (!pulls(total)) return {};
+  return run(Offer::pull, in, in, block.bytes(), [&](const Tensors& all) {
     for_each_run(block, [&](size_t at, size_t whole, size_t bytes) {
-      for (size_t turn = 0; turn < size;
-           ++turn) {  // Staggered, so that ranks read different peers.
+      for (size_t turn = 0; turn < size; ++turn) {
         const size_t owner = (rank + turn) % size;
         move(out + whole + owner * block.row_bytes, all.in[owner] + at, bytes, streams);
       }
@@ -128,31 +158,54 @@ std::optional<bool> Direct::all_gather(const char* in, char* out, Block block, b
 std::optional<bool> Direct::reduce_scatter(const char* in, char* out, Block block, Type type,
                                            Op op) {
   const size_t own = channel_.rank() * block.row_bytes;
-  return run(in, block.bytes() * channel_.size(), nullptr, [&](const Tensors& all) {
+  const size_t total = block.bytes() * channel_.size();
+  if (!pulls(total)) return {};
+  return run(Offer::pull, in, in, total, [&](const Tensors& all) {
     for_each_run(block, [&](size_t at, size_t whole, size_t bytes) {
       reduce(all, whole + own, out + at, nullptr, bytes, type, op);
     });
   });
 }
 
-// In place, every two ranks swap a block, and each of them does half of that.
 std::optional<bool> Direct::all_to_all(const char* in, char* out, size_t bytes, bool streams) {
-  const size_t size = channel_.size(), rank = channel_.rank();
-  return run(in, bytes * size, out == in ? out : nullptr, [&](const Tensors& all) {
-    for (size_t turn = out == in; turn < size; ++turn) {
-      const size_t peer = (rank + turn) % size;
-      char *const ours = out + peer * bytes, *const theirs = all.in[peer] + rank * bytes;
-      for_each_part(out == in ? share_of(bytes, rank > peer, 2) : Span{0, bytes}, [&](Span part) {
-        if (out != in) return move(ours + part.offset, theirs + part.offset, part.bytes, streams);
-        std::swap_ranges(ours + part.offset, ours + part.end(), theirs + part.offset);
+  const size_t size = channel_.size(), rank = channel_.rank(), total = bytes * size;
+  // Calls body(peer, where this rank keeps that peer's block, where the peer keeps ours).
+  const auto for_each_peer = [&](size_t first, const auto& body) {
+    for (size_t turn = first; turn < size; ++turn)
+      body((rank + turn) % size, (rank + turn) % size * bytes, rank * bytes);
+  };
+  const auto copy = [&](char* to, const char* from, bool streamed) {
+    for_each_part({0, bytes}, [&](Span part) {
+      move(to + part.offset, from + part.offset, part.bytes, streamed);
+    });
+  };
+
+  if (out == in)  // Every two ranks swap a block, and each of them does half of that.
+    return run(Offer::both, in, out, total, [&](const Tensors& all) {
+      for_each_peer(1, [&](size_t peer, size_t here, size_t there) {
+        for_each_part(share_of(bytes, rank > peer, 2), [&](Span part) {
+          std::swap_ranges(out + here + part.offset, out + here + part.end(),
+                           all.in[peer] + there + part.offset);
+        });
       });
-    }
+    });
+  if (holds(out, total))
+    return push(exchanges_, out, total, [&](const Tensors& all, bool streamed) {
+      for_each_peer(0, [&](size_t peer, size_t here, size_t there) {
+        copy(all.out[peer] + there, in + here, peer == rank ? streams : streamed);
+      });
+    });
+  if (!pulls(total)) return {};
+  return run(Offer::pull, in, in, total, [&](const Tensors& all) {
+    for_each_peer(0, [&](size_t peer, size_t here, size_t there) {
+      copy(out + here, all.in[peer] + there, streams);
+    });
   });
 }
 
 std::optional<bool> Direct::broadcast(const char* in, char* out, size_t bytes, size_t root,
                                       bool streams) {
-  return run(in, bytes, nullptr, [&](const Tensors& all) {
+  return run(Offer::pull, in, in, bytes, [&](const Tensors& all) {
     for_each_part({0, bytes}, [&](Span part) {
       move(out + part.offset, all.in[root] + part.offset, part.bytes, streams);
     });

@@ -1,14 +1,19 @@
 // Collectives on tensors that all ranks can see, which need no copy through the slots.
 //
-// Each rank has a *heap* in the segment, and every rank maps all of them. A rank whose input lies
+// Each rank has a *heap* in the segment, and every rank maps all of them. A rank whose tensor lies
 // in its heap starts the call with an *offer* (protocol.h), which says where. If all ranks make the
 // same kind of offer, they work on each other's tensors between that step and a second one:
 //
 //   pull  A rank reads what it needs of every input, and writes only its own output.
-//   push  The outputs are in the heaps too. A rank works on one share of the payload, and writes
-//         its result to every output. So no byte is touched by two ranks.
+//   push  A rank reads only its own input, and writes its part of every output.
+//   both  A rank works on one share of the payload, which it reads from every input and writes to
+//         every output. So no byte is touched by two ranks.
 //
 // Otherwise nothing has been touched, and the call starts again through the slots.
+//
+// A pull leaves the input's cache lines with the readers, and its owner must take them back before
+// it writes again. Two ranks that swap slots escape that, so they pull only what is too large to
+// stay in the caches. A push can write past the caches, and a tuner finds out where that pays.
 //
 // Memory order:
 //  1. The first step orders each rank's earlier use of its tensors before the peers' accesses, and
@@ -59,7 +64,10 @@ class Direct {
   std::optional<bool> broadcast(const char* in, char* out, size_t bytes, size_t root, bool streams);
 
  private:
-  // Where each rank's input and, for a push, output are.
+  enum class Offer : uint64_t { pull = 1, push, both };
+  using Tuners = Tuner[Tuner::kSizes];
+
+  // Where each rank's tensors are, as far as the offers tell.
   struct Tensors {
     char *in[kMaxRanks], *out[kMaxRanks];
   };
@@ -68,9 +76,13 @@ class Direct {
     return reinterpret_cast<uintptr_t>(at) - reinterpret_cast<uintptr_t>(heaps.start) -
            channel_.rank() * heaps.bytes;
   }
-  // `pushed` is the output, of the same size as the input, or null for a pull.
+  bool pulls(size_t bytes) const { return !channel_.swaps() || bytes > tuning_.uncached_bytes; }
+  // `in` and `out` have `bytes` each. An offer of one tensor gives it as both.
   template <class Body>
-  std::optional<bool> run(const char* in, size_t bytes, char* pushed, const Body& body);
+  std::optional<bool> run(Offer offer, const char* in, const char* out, size_t bytes,
+                          const Body& body);
+  template <class Body>
+  std::optional<bool> push(Tuners& tuners, char* out, size_t bytes, const Body& body);
   template <class Body>
   void for_each_part(Span span, const Body& body) const;
   template <class Body>
@@ -82,6 +94,8 @@ class Direct {
   const Kernels& kernels_;
   const Tuning& tuning_;
   const Workers& workers_;
+  Tuners gathers_, exchanges_;
+  uint64_t nanoseconds_ = 0;  // the second step's note: the time of the latest trial
 };
 
 }  // namespace arh

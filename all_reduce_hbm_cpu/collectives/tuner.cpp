@@ -26,7 +26,8 @@ Tuner::Choice Tuner::choose(Ways ways, Way first) {
   return {tried_, true};
 }
 
-void Tuner::record(uint64_t nanoseconds, size_t bytes, unsigned warming) {
+void Tuner::record(uint64_t nanoseconds, size_t bytes) {
+  const unsigned warming = bytes <= kWarmedBytes ? 2 : 0;
   if (++calls_ <= warming) return;
   uint64_t cost = (nanoseconds << 16) / bytes;
   if (tried_ != held_) cost += cost / 32;  // A smaller gain may be noise.

@@ -5,6 +5,7 @@
 // Ranks make the same calls and are given the same times, so their tuners choose alike.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -48,14 +49,21 @@ class Tuner {
     bool trial;  // If so, record() must follow.
   };
 
+  // Sizes are told apart by the power of two at or above them.
+  static constexpr size_t kSizes = 32;
+  static size_t power_for(size_t bytes) {
+    return std::min<size_t>(kSizes - 1, 64 - __builtin_clzll((bytes - 1) | 1));
+  }
+
   // `first` is taken until there has been a round of trials. Both are the same in every call.
   Choice choose(Ways ways, Way first);
-  // A round times two calls in each way, after `warming` that bring the caches into its state.
+  // A round times two calls in each way, after two that bring the caches into its state.
   // If the way that was held loses, it is timed again: the calls may just have become cheaper.
-  void record(uint64_t nanoseconds, size_t bytes, unsigned warming);
+  void record(uint64_t nanoseconds, size_t bytes);
 
  private:
   static constexpr unsigned kFirstGap = 8, kLongestGap = 2048;  // calls between two rounds
+  static constexpr size_t kWarmedBytes = 1 << 20;  // A larger call warms the caches by itself.
 
   unsigned gap_ = kFirstGap, calls_ = 0;  // since the last round, or in the way being tried
   Ways untried_ = 0;                      // in this round, with the one being tried

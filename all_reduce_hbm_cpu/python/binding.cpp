@@ -20,7 +20,7 @@ namespace arh {
 namespace {
 
 // Raise it with any change to the segment's layout, the steps, the tuner or a fingerprint.
-constexpr long kProtocol = 10;
+constexpr long kProtocol = 11;
 
 bool alive(void* self, size_t rank) { return holds_lock(engine_of(self).descriptor, rank); }
 

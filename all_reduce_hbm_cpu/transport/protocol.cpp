@@ -90,6 +90,12 @@ char* Channel::slot(size_t rank, uint64_t step) const {
 
 uint64_t Channel::note_of(size_t rank) const { return post_of(rank, step_).note.load(relaxed); }
 
+uint64_t Channel::greatest_note() const {
+  uint64_t greatest = 0;
+  for (size_t rank = 0; rank < size(); ++rank) greatest = std::max(greatest, note_of(rank));
+  return greatest;
+}
+
 void Channel::stop_spinning() const {
   if (watch_.stops_spinning) watch_.stops_spinning(watch_.context);
 }

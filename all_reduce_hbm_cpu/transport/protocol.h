@@ -128,6 +128,7 @@ class Channel {
   bool wait();
   bool exchange(uint64_t note = 0) { return post(note), wait(); }
   uint64_t note_of(size_t rank) const;  // of the step that was waited for last
+  uint64_t greatest_note() const;
   // Whether the last wait() returned false only because the offers differed. Ask it once.
   bool starts_over() { return std::exchange(starts_over_, false); }
 

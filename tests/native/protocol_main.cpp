@@ -209,7 +209,8 @@ void direct_calls(size_t size, size_t calls) {
             : kind == 2 ? run.reduce_scatter(from, to, block, Type::i32, Op::sum)
             : kind == 3 ? run.all_to_all(from, to, count * 4)
                         : run.broadcast(from, to, count * 4, call % size));
-      CHECK(!run.direct.exposed && (!all_share || run.direct.calls == before + 1));
+      const bool swaps_slots = size == 2 && kind == 2 && 4 * given.size() <= 1024;
+      CHECK(!run.direct.exposed && (!all_share || run.direct.calls == before + !swaps_slots));
       for (size_t i = 0; i < result.size(); ++i)
         CHECK(out[i] == answer(kind, channel, call, rows, width, i));
     }
@@ -219,17 +220,18 @@ void direct_calls(size_t size, size_t calls) {
 // Rank 1 stalls while it reads. Rank 0 gives up, though it has posted both steps of the call.
 void a_late_reader_gets_no_result() {
   const Kernels kernels = spying();
-  Values heaps(2 * 64), outs[2] = {Values(64), Values(64)};
+  constexpr size_t kBytes = 2048;  // Two ranks would not pull less.
+  Values heaps(2 * kBytes / 4), outs[2] = {Values(kBytes / 4), Values(kBytes / 4)};
   std::atomic<bool> over{false};
   spy = [&](const Reduction& job) {
     while (job.out == raw(outs[1]) && !over) std::this_thread::yield();
   };
   on_ranks(2, 0.2, [&](Channel& channel) {
     Collectives run(channel, kernels, tuning_of(kAllWays, 1));
-    run.direct.heaps = {raw(heaps), 256};
-    const char* const in = raw(heaps) + 256 * channel.rank();
+    run.direct.heaps = {raw(heaps), kBytes};
+    const char* const in = raw(heaps) + kBytes * channel.rank();
     CHECK(channel.begin({}) &&
-          !run.all_reduce(in, raw(outs[channel.rank()]), 256, Type::i32, Op::sum));
+          !run.all_reduce(in, raw(outs[channel.rank()]), kBytes, Type::i32, Op::sum));
     CHECK(channel.failure().fault == Fault::timeout);
     over = true;
   });
@@ -307,7 +309,7 @@ void the_tuner_follows_the_times() {
     for (size_t call = 0; call < 5000; ++call) {
       const auto [way, trial] = tuner.choose(ways, Way::pipeline);
       trials += trial;
-      if (trial) tuner.record(times.at(way), 1000, 2);
+      if (trial) tuner.record(times.at(way), 1000);
       if (!trial) last = way;
     }
     CHECK(trials < 80);
@@ -326,8 +328,8 @@ void the_tuner_is_not_misled_by_a_change_of_pace() {
     for (size_t call = 0, trials = 0; call < 50; ++call) {
       const auto [way, trial] = tuner.choose(ways, Way::streamed);
       CHECK(trial || way == Way::streamed);
-      const uint64_t time = way == Way::streamed ? 100 : 200;
-      if (trial) tuner.record(time * (trials++ < slow_trials ? 4 : 1), 1000, 0);
+      const uint64_t time = way == Way::streamed ? 100'000 : 200'000;
+      if (trial) tuner.record(time * (trials++ < slow_trials ? 4 : 1), 2 << 20);
     }
   }
 }

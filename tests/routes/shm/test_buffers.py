@@ -28,6 +28,8 @@ def view_in_heap(x, lead):
 
 @taking("shm")
 def random_calls(collective, threads):
+    from all_reduce_hbm.routes.shm.tuning import UNCACHED_BYTES  # As this world has set it.
+
     rank, size = dist.get_rank(), dist.get_world_size()
     chance = random.Random(f"{collective} {size}")
     torch.set_num_threads(threads)
@@ -46,7 +48,9 @@ def random_calls(collective, threads):
             assert_same(y, expected, f"{form} {shape} {dtype} {options}")
             assert form == "in place" or torch.equal(x, xs[rank])
             if not (collective == "all_reduce" and form == "new" and size > 2):
-                assert direct_calls() == before + 1
+                pulls = collective == "reduce_scatter" or (form == "new" and "src" not in options)
+                swaps_slots = pulls and size == 2 and max(x.nbytes, y.nbytes) <= UNCACHED_BYTES
+                assert direct_calls() == before + (not swaps_slots)
     torch.set_num_threads(1)
 
 
@@ -89,7 +93,25 @@ def own_blocks():
 
 
 def test_the_smaller_tensor_may_be_the_ranks_block_of_the_larger(on):
-    on("shm", 2, own_blocks)
+    on("tiny", 2, own_blocks)
+
+
+@taking("shm")
+def pushed_again_and_again(collective):
+    """Long enough for the tuner to try each way, with an input that overlaps the output too."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    out, before = ar.empty(size * (size if collective == "all_gather" else 1), 999), direct_calls()
+    for seed in range(30):
+        xs = [data(peer, (size, 999), seed=seed) for peer in range(size)]
+        x = out[-size:].copy_(xs[rank]) if seed >= 25 else xs[rank]
+        assert_same(getattr(ar, collective)(x, out=out), answer(collective, xs, rank))
+    assert direct_calls() >= before + 25
+
+
+@pytest.mark.parametrize("collective", ["all_gather", "all_to_all"])
+@pytest.mark.parametrize("size", [2, 3])
+def test_an_ordinary_input_is_written_straight_to_shared_outputs(on, size, collective):
+    on("tiny", size, pushed_again_and_again, collective)
 
 
 def of_another_group():
@@ -197,13 +219,16 @@ def test_running_out_is_an_error_and_the_group_goes_on(tmp_path):
 def until_it_fails(collective, in_place):
     """Keeps the tensors in this process, and uses them again as soon as a call has raised."""
     global kept
-    x = shared(torch.ones(2, 8 << 20))
-    kept = [x, x if in_place else shared(x)]
+    out = shared(torch.ones(2, 8 << 20))
+    x = out if in_place else shared(out)
+    if collective == "all_gather":
+        x = x[my_rank() : my_rank() + 1]
+    kept = [x, out]
     shm_route().set_timeout(0.3)
     with pytest.raises(ar.CollectiveError):  # noqa: PT012
         while True:
             x.fill_(1)
-            y = getattr(ar, collective)(x, out=kept[1])
+            y = getattr(ar, collective)(x, out=out)
             assert y.min() == y.max() == 1 + (collective == "all_reduce")
     [each.fill_(5) for each in kept]
     with pytest.raises(ar.CollectiveError, match="has failed"):
@@ -232,7 +257,7 @@ def untouched():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("collective", ["all_reduce", "all_to_all"])
+@pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "all_to_all"])
 def test_a_rank_that_wakes_after_a_timeout_writes_nothing_and_gets_no_result(collective, in_place):
     with Ranks(2) as ranks:
         ranks.start(stop_inside_a_call, only=[1])
