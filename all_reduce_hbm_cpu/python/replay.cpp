@@ -32,6 +32,7 @@ struct Entry {
 struct Replays {
   PyObject base;
   PyObject *live_groups, *group_type, *spelling;
+  PyObject* without_waiting;  // The arguments of a lock's `acquire`.
   unsigned long long count;
   bool any;
   Entry* entries[kPlaces];
@@ -136,11 +137,11 @@ class Key {
     return spelled && add('~') && add_option(spelled, false);
   }
 
+  // A string stands by its 64-bit hash, which Python keeps with it.
   bool add_text(PyObject* text) {
-    Py_UCS4 letters[kLetters];
-    const Py_ssize_t count = PyUnicode_GetLength(text);
-    return PyUnicode_AsUCS4(text, letters, kLetters, 0) && add('s', count) &&
-           add_bytes(letters, count * sizeof *letters);
+    const Py_hash_t hash = PyObject_Hash(text);
+    static_assert(sizeof hash == 8);
+    return add('s') && add_bytes(&hash, sizeof hash);
   }
 
   bool add_address(const void* object) { return add('@', reinterpret_cast<uintptr_t>(object)); }
@@ -158,7 +159,6 @@ class Key {
   }
 
   static constexpr size_t kWords = 640;  // Enough for a list of kMaxRanks.
-  static constexpr size_t kLetters = 128;
   const Replays& replays_;
   uint64_t words_[kWords];
   size_t length_ = 0;
@@ -172,7 +172,7 @@ bool group_is_live(const Replays& replays, const Entry& entry) {
 
 // Returns the engine's verdict, or None if another thread is in a call of this group.
 PyObject* run_locked(Replays& replays, const Entry& entry, const Buffers& buffers) {
-  const Owned locked(PyObject_CallFunctionObjArgs(entry.acquire, Py_False, nullptr));
+  const Owned locked(PyObject_Call(entry.acquire, replays.without_waiting, nullptr));
   if (locked != Py_True) return locked ? Py_NewRef(Py_None) : nullptr;
   ++replays.count;
   PyObject* verdict = execute(engine_of(entry.engine), entry.plan, buffers);
@@ -272,8 +272,10 @@ PyObject* new_replays(PyTypeObject* type, PyObject* args, PyObject*) {
   if (!PyArg_ParseTuple(args, "O!O!O", &PyDict_Type, &live_groups, &PyType_Type, &group_type,
                         &spelling))
     return nullptr;
-  PyObject* self = PyType_GenericAlloc(type, 0);
+  const Owned without_waiting(PyTuple_Pack(1, Py_False));
+  PyObject* self = without_waiting ? PyType_GenericAlloc(type, 0) : nullptr;
   if (!self) return nullptr;
+  replays_of(self).without_waiting = Py_NewRef(+without_waiting);
   replays_of(self).live_groups = Py_NewRef(live_groups);
   replays_of(self).group_type = Py_NewRef(group_type);
   replays_of(self).spelling = Py_NewRef(spelling);
@@ -286,6 +288,7 @@ void free_replays(PyObject* self) {
   Py_DECREF(replays_of(self).live_groups);
   Py_DECREF(replays_of(self).group_type);
   Py_DECREF(replays_of(self).spelling);
+  Py_DECREF(replays_of(self).without_waiting);
   PyObject_Free(self);
   Py_DECREF(type);
 }

@@ -3,9 +3,35 @@
 namespace arh {
 namespace {
 
+constexpr Py_ssize_t kMostChecks = 4;
+
+// A function without arguments. One that is written in C is called without Python's help.
+class Getter {
+ public:
+  Getter() = default;
+  explicit Getter(PyObject* function) : self_(function) {
+    if (!PyCFunction_Check(function) || PyCFunction_GetFlags(function) != METH_NOARGS) return;
+    native_ = PyCFunction_GetFunction(function);
+    self_ = PyCFunction_GetSelf(function);
+  }
+  PyObject* operator()() const { return native_ ? native_(self_, nullptr) : call(self_); }
+
+ private:
+  PyCFunction native_ = nullptr;
+  PyObject* self_ = nullptr;
+};
+
+// A module's variable, and its value while nothing watches.
+struct Flag {
+  PyObject *variables, *name, *at_rest;
+};
+
 // Held for good, as the modules that they come from are.
 struct Torch {
-  PyObject *tensor_type, *parameter_type, *exchange, *guards, *flags;
+  PyObject *tensor_type, *parameter_type, *exchange;
+  Getter guards[kMostChecks];
+  Flag flags[kMostChecks];
+  Py_ssize_t guard_count, flag_count;
   PyObject *is_grad_enabled, *increment_versions, *empty_strided;
   PyObject *is_neg, *storage_offset, *requires_grad_name, *dtype_name;
   DLPackDLTensorFromPyObjectNoSync view;
@@ -32,11 +58,23 @@ PyObject* use_torch(PyObject*, PyObject* args, PyObject* keywords) {
       "tensor_type",     "parameter_type",     "exchange",      "guards", "flags",
       "is_grad_enabled", "increment_versions", "empty_strided", nullptr};
   Torch given;
+  PyObject *guards, *flags;
   if (!PyArg_ParseTupleAndKeywords(
           args, keywords, "OOOO!O!OOO", const_cast<char**>(names), &given.tensor_type,
-          &given.parameter_type, &given.exchange, &PyTuple_Type, &given.guards, &PyTuple_Type,
-          &given.flags, &given.is_grad_enabled, &given.increment_versions, &given.empty_strided))
+          &given.parameter_type, &given.exchange, &PyTuple_Type, &guards, &PyTuple_Type, &flags,
+          &given.is_grad_enabled, &given.increment_versions, &given.empty_strided))
     return nullptr;
+  given.guard_count = PyTuple_Size(guards);
+  given.flag_count = PyTuple_Size(flags);
+  if (std::max(given.guard_count, given.flag_count) > kMostChecks)
+    return PyErr_Format(PyExc_ValueError, "too many guards or flags");
+  for (Py_ssize_t i = 0; i < given.guard_count; ++i)
+    given.guards[i] = Getter(PyTuple_GetItem(guards, i));
+  for (Py_ssize_t i = 0; i < given.flag_count; ++i) {
+    auto& [variables, name, at_rest] = given.flags[i];
+    if (!PyArg_UnpackTuple(PyTuple_GetItem(flags, i), "flag", 3, 3, &variables, &name, &at_rest))
+      return nullptr;
+  }
   const auto* table = static_cast<const DLPackExchangeAPI*>(
       PyCapsule_GetPointer(given.exchange, "dlpack_exchange_api"));
   if (!table) return nullptr;
@@ -54,13 +92,11 @@ PyObject* use_torch(PyObject*, PyObject* args, PyObject* keywords) {
 
 bool torch_is_plain() {
   if (!torch.view) return false;
-  for (Py_ssize_t i = 0, size = PyTuple_Size(torch.guards); i < size; ++i)
-    if (!is_off(call(PyTuple_GetItem(torch.guards, i)))) return false;
-  for (Py_ssize_t i = 0, size = PyTuple_Size(torch.flags); i < size; ++i) {
-    PyObject* const flag = PyTuple_GetItem(torch.flags, i);  // (variables, name, value at rest)
-    if (PyDict_GetItemWithError(PyTuple_GetItem(flag, 0), PyTuple_GetItem(flag, 1)) !=
-        PyTuple_GetItem(flag, 2))
-      return false;
+  for (Py_ssize_t i = 0; i < torch.guard_count; ++i)
+    if (!is_off(torch.guards[i]())) return false;
+  for (Py_ssize_t i = 0; i < torch.flag_count; ++i) {
+    const auto [variables, name, at_rest] = torch.flags[i];
+    if (PyDict_GetItemWithError(variables, name) != at_rest) return false;
   }
   return true;
 }
