@@ -117,8 +117,7 @@ template <class Format, size_t rows, size_t tokens>
 ARH_INLINE void run_pass(const char* const* row, size_t bytes, const char* x, size_t ahead,
                          size_t pace, float* totals) {
   constexpr size_t step = Format::parts * tokens * kBytes;
-  // Weights that pass by the caches leave Python's own data there. Timed only where pairs are.
-  constexpr int locality = std::is_same_v<Format, BfloatPairs> ? 0 : 3;
+  constexpr int locality = 0;  // Weights that pass by the caches leave Python's own data there.
   Floats sums[rows][tokens] = {};
   size_t at = 0;
   for (; at + kLine <= bytes; ahead += pace) {

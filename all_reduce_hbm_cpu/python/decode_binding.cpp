@@ -214,6 +214,8 @@ bool holds(PyObject* owner, PyObject* key, PyObject* value) {
 PyObject* hold(PyObject*, PyObject* facts) {
   const Py_ssize_t size = PyTuple_Size(facts);
   if (size < 0) return nullptr;
+  // The weights have pushed the owners out of the caches. Fetched together, they return sooner.
+  for (Py_ssize_t i = 0; i < size; i += 3) __builtin_prefetch(PyTuple_GetItem(facts, i));
   for (Py_ssize_t i = 0; i + 3 <= size; i += 3)
     if (!holds(PyTuple_GetItem(facts, i), PyTuple_GetItem(facts, i + 1),
                PyTuple_GetItem(facts, i + 2))) {

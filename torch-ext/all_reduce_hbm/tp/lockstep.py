@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._torch.calls import are_transforms_active
 from .._torch.sharding import assert_in_graph
 from ..core.group import Ranks, members_of
-from . import checks, gradients, replicas, rng, trainium, vectors
+from . import checks, gradients, pages, replicas, rng, trainium, vectors
 from .digests import text_checksum
 from .exchange import differ, equalise, gathered_numbers, meet, name_first, name_odd
 from .layout import picklable
@@ -156,6 +156,7 @@ class Lockstep:
                 replicas.keep_equal(replicas.among(named), self.ranks)
                 if not self.has_run:
                     self._equalise_buffers(model)
+                    pages.collapse(model.parameters())  # By now they have their device and dtype.
                 self.has_run = True
                 stack.enter_context(sharing_locals(x for _, x in named))
             drops = draws and (

@@ -1,18 +1,52 @@
-"""Large tensors that are made afresh in every training step."""
+"""Huge pages, for weights and for large tensors that are made afresh in every training step."""
 
 import contextlib
+import ctypes
 import math
 import mmap
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
+from torch.distributed.tensor import DTensor
 
 from .._torch.calls import are_transforms_active, is_legacy_batched
+from .._torch.sharding import local_of
 
 _LARGE_BYTES = 4 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+_GAP_BYTES = 64 << 10  # Weights this near each other may share a huge page.
+_MADV_COLLAPSE = 25  # Linux before 6.1 refuses it, and nothing happens.
+_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+def collapse(weights: Iterable[Tensor]) -> None:
+    """Have Linux move the weights into huge pages. Their addresses and values stay.
+
+    A decoding step reads every weight once, so in pages of 4 KiB it misses the TLB on every page.
+    """
+    try:
+        if "[never]" in _SETTING.read_text():  # MADV_COLLAPSE would ignore it.
+            return
+    except OSError:
+        return
+    parts = (local_of(x) if isinstance(x, DTensor) else x for x in weights)
+    plain = [x for x in parts if type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided]
+    runs: list[list[int]] = []
+    for start, size in sorted((x.data_ptr(), x.nbytes) for x in plain if x.is_cpu):
+        if not runs or start > runs[-1][1] + _GAP_BYTES:
+            runs.append([start, start])
+        runs[-1][1] = max(runs[-1][1], start + size)
+    madvise = ctypes.CDLL(None).madvise
+    for start, stop in runs:
+        first = start + -start % _HUGE_PAGE_BYTES
+        if (size := stop - first) >= _HUGE_PAGE_BYTES:
+            size -= size % _HUGE_PAGE_BYTES
+            madvise(ctypes.c_void_p(first), ctypes.c_size_t(size), _MADV_COLLAPSE)
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -54,8 +88,10 @@ class _Embedding(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
         (indices,) = ctx.saved_tensors
-        total = grad.new_empty(ctx.shape) if is_legacy_batched(grad) else empty(grad, *ctx.shape)
-        total.zero_().index_add_(0, indices.flatten(), grad.reshape(-1, ctx.shape[1]))
+        size = ctx.shape.numel() * grad.dtype.itemsize
+        is_mapped = not is_legacy_batched(grad) and _gains(grad, size)  # New pages hold zeros.
+        total = empty(grad, *ctx.shape) if is_mapped else grad.new_zeros(ctx.shape)
+        total.index_add_(0, indices.flatten(), grad.reshape(-1, ctx.shape[1]))
         if ctx.padding is not None:
             total[ctx.padding] = 0
         return None, total, None
