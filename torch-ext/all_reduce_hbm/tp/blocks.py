@@ -25,6 +25,7 @@ from .contents import Parts, contents_of, layer_in
 from .region import Region, shadowed
 from .shares import Arguments, Boundary, Forward, Shares
 from .trial import Subject, Verdict, verdict_on
+from .trimming import keep_near_need
 
 _Case = tuple[object, ...]  # All that a verdict depends on, as plain values.
 _PLAIN = (bool, int, float, str, type(None))
@@ -38,6 +39,7 @@ class SplitBlock:
     """
 
     token: str  # Names it for Dynamo, which can pass only constants to code that it does not trace.
+    is_checkpointed = False
 
     def __init__(
         self,
@@ -72,6 +74,8 @@ class SplitBlock:
     ) -> object:
         run = former if self.was_replaced else functools.partial(type(module).forward, module)
         reason = self._reason_for_this_call((args, kwargs))
+        if not is_compiling() and self.is_checkpointed and module.training:
+            keep_near_need()
         if reason:
             return self._gather(run, (args, kwargs), reason)
         rank = self.shares.layout.rank
@@ -98,9 +102,8 @@ class SplitBlock:
         assert reason is not None
         if is_compiling() or not (torch.is_grad_enabled() or self.module.training):
             return reason
-        if (
-            is_in_a_backward()
-        ):  # A checkpoint must repeat its forward, though a hook has gone since.
+        if is_in_a_backward():  # A checkpoint repeats its forward, though a hook has gone since.
+            self.is_checkpointed = True
             return reason or self.reason_in_forward
         self.reason_in_forward = reason
         return reason

@@ -5,7 +5,6 @@ sharded after it is built and before it is read. A subclass of the model's class
 overrides the method that reads. Nothing in transformers changes, so other loads are not affected.
 """
 
-import ctypes
 import re
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
@@ -18,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ...tp.layout import Layout
 from ...tp.modules import Sharded
+from ...tp.trimming import trim
 from ...versions import require
 
 if TYPE_CHECKING:
@@ -177,7 +177,7 @@ def _is_sliceable(name: str, layout: Layout, config: "LoadStateDictConfig") -> b
 def _give_back_memory(*_: object) -> None:
     """glibc would keep the pieces that the loader has joined into a weight, such as the experts."""
     if _reading.get():
-        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        trim()
 
 
 register_module_parameter_registration_hook(_give_back_memory)
