@@ -137,11 +137,11 @@ class Key {
     return spelled && add('~') && add_option(spelled, false);
   }
 
-  // A string stands by its 64-bit hash, which Python keeps with it.
   bool add_text(PyObject* text) {
-    const Py_hash_t hash = PyObject_Hash(text);
-    static_assert(sizeof hash == 8);
-    return add('s') && add_bytes(&hash, sizeof hash);
+    Py_UCS4 letters[kLetters];
+    const Py_ssize_t count = PyUnicode_GetLength(text);
+    return PyUnicode_AsUCS4(text, letters, kLetters, 0) && add('s', count) &&
+           add_bytes(letters, count * sizeof *letters);
   }
 
   bool add_address(const void* object) { return add('@', reinterpret_cast<uintptr_t>(object)); }
@@ -159,6 +159,7 @@ class Key {
   }
 
   static constexpr size_t kWords = 640;  // Enough for a list of kMaxRanks.
+  static constexpr size_t kLetters = 128;
   const Replays& replays_;
   uint64_t words_[kWords];
   size_t length_ = 0;
