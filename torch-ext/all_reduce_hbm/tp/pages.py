@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,24 +56,29 @@ def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor
     as the matmul that fills a head's gradient. And malloc might keep the memory once it is freed.
     """
     dtype = dtype or like.dtype
-    if not _gains(like, size := math.prod(shape) * dtype.itemsize):
-        return like.new_empty(shape, dtype=dtype)
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    if _gains(like, shape, dtype):
+        return _mapped_zeros(shape, dtype)
+    return like.new_empty(shape, dtype=dtype)
+
+
+def _mapped_zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):  # The kernel may be built without huge pages.
         memory.madvise(mmap.MADV_HUGEPAGE)
     # Autograd adds another gradient in place only to a tensor that is not a view.
     return torch.frombuffer(memory, dtype=dtype).resize_(shape)
 
 
-def _gains(like: Tensor, size: int) -> bool:
+def _gains(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> bool:
     if torch.compiler.is_compiling() or are_transforms_active() or type(like) is not Tensor:
         return False
+    size = math.prod(shape) * dtype.itemsize
     return like.is_cpu and size >= _LARGE_BYTES and hasattr(mmap, "MADV_HUGEPAGE")
 
 
 def embedding(indices: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-    """`F.embedding`, where the weight's gradient is made by `empty`."""
-    if weight.requires_grad and _gains(weight, weight.numel() * weight.dtype.itemsize):
+    """`F.embedding`, where the weight's gradient lies in huge pages."""
+    if weight.requires_grad and _gains(weight, weight.shape, weight.dtype):
         return _Embedding.apply(indices, weight, padding)
     return F.embedding(indices, weight, padding)
 
@@ -88,9 +93,8 @@ class _Embedding(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, None]:
         (indices,) = ctx.saved_tensors
-        size = ctx.shape.numel() * grad.dtype.itemsize
-        is_mapped = not is_legacy_batched(grad) and _gains(grad, size)  # New pages hold zeros.
-        total = empty(grad, *ctx.shape) if is_mapped else grad.new_zeros(ctx.shape)
+        is_mapped = not is_legacy_batched(grad) and _gains(grad, ctx.shape, grad.dtype)
+        total = _mapped_zeros(ctx.shape, grad.dtype) if is_mapped else grad.new_zeros(ctx.shape)
         total.index_add_(0, indices.flatten(), grad.reshape(-1, ctx.shape[1]))
         if ctx.padding is not None:
             total[ctx.padding] = 0
