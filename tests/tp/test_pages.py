@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from all_reduce_hbm.tp import pages
+from support import taking
 
 from .small import batch, small_pair
 
@@ -54,6 +55,7 @@ def test_a_collapsed_weight_keeps_its_address_and_its_values():
     assert torch.equal(weight, torch.arange(2 * MIB))
 
 
+@taking("shm")
 def collapsed_at_the_first_call():
     whole, sharded = small_pair()
     with mock.patch.object(pages, "collapse", wraps=pages.collapse) as collapse:

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.checkpoint import checkpoint
 
 from all_reduce_hbm.tp import blocks, trimming
-from support import private_bytes, require
+from support import private_bytes, require, taking
 
 from .small import batch, small_pair
 
@@ -45,6 +45,7 @@ def test_holes_are_given_back_only_to_avoid_a_new_peak(on, is_needed):
     on("shm", 2, holes_go, is_needed)
 
 
+@taking("shm")
 def trims(checkpoints):
     model = small_pair()[1].train()
     with mock.patch.object(blocks, "keep_near_need") as keep:
