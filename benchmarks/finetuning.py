@@ -27,7 +27,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 import all_reduce_hbm as ar
 from all_reduce_hbm.cli import machine, ranks
-from harness import join, say
+from harness import join, private_bytes, say
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = {
@@ -95,10 +95,6 @@ def train(job: Job, name: str, folder: str) -> None:
         arguments = transformers.TrainingArguments(**options)
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
     trainer.train()
-
-
-def private_bytes() -> int:
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
 
 def run_job(job: Job, folder: str) -> None:

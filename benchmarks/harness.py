@@ -1,4 +1,4 @@
-"""What the benchmarks share: starting their ranks, and timing and printing."""
+"""What the benchmarks share: starting their ranks, and measuring and printing."""
 
 import atexit
 import os
@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -37,6 +38,10 @@ def medians(
 ) -> dict[str, float]:
     turns = {name: turn_of(call) for name, call in contenders.items()}
     return {name: timing.median for name, timing in race(turns, rounds, referee).items()}
+
+
+def private_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
 
 
 def say(text: str) -> None:

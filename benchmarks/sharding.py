@@ -12,28 +12,24 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM, logging
 
 import all_reduce_hbm as ar
-from harness import join, medians, say
+from harness import join, medians, private_bytes, say
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTRAL = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 8}
 
 
-def private() -> int:
-    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
-
-
 def peak_during(call: Callable[[], Any]) -> tuple[Any, int]:
     """The result, and the most that private memory grew by, sampled every millisecond."""
-    seen, done = [private()], threading.Event()
+    seen, done = [private_bytes()], threading.Event()
 
     def watch() -> None:
         while not done.wait(0.001):
-            seen.append(private())
+            seen.append(private_bytes())
 
     watcher = threading.Thread(target=watch)
     watcher.start()
     try:
-        return call(), max(*seen, private()) - seen[0]
+        return call(), max(*seen, private_bytes()) - seen[0]
     finally:
         done.set()
         watcher.join()
