@@ -113,10 +113,11 @@ $(OLDEST)/.installed: requirements-oldest.txt
 	$(OLDEST)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
+# A machine's pip may be configured to keep torch at an older release.
 $(NEWEST)/.installed: requirements-newest.txt
 	$(CONDA) create --yes --quiet --prefix $(abspath $(NEWEST)) --override-channels -c conda-forge \
 		python=3.14 pip
-	$(NEWEST)/bin/pip install --quiet --no-compile -r $<
+	PIP_CONSTRAINT=/dev/null $(NEWEST)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
 # vLLM is built without its kernels and its Rust, and told its version, which would end in "+empty".
